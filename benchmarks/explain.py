@@ -5,7 +5,7 @@ from collections import Counter
 import sqlalchemy as sa
 
 from benchmarks import rig
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
 from fanfold_shared.store.schema import shards
 
 

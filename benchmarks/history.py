@@ -20,8 +20,8 @@ import sqlalchemy as sa
 from benchmarks import rig
 from fanfold import App, Cron, Range
 from fanfold.cli import serving
-from fanfold.process import Process
-from fanfold.views.common import forget_answers
+from fanfold.hosting.process import Process
+from fanfold.status.common import forget_answers
 from tests import servers
 from tests.status import history
 from tests.waiting import wait_until

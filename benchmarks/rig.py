@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from benchmarks.work import results
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
 from tests import servers
 
 _POLL_SECONDS = 0.2

@@ -11,7 +11,7 @@ from benchmarks import scale_jobs as jobs
 from benchmarks.fleets import FanfoldFleet
 from benchmarks.race.workloads import WARM
 from benchmarks.work import results
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store.schema import runs, shards
 
 CUTOFF_SECONDS = 600

@@ -21,7 +21,7 @@ from benchmarks.shapes import Shape
 from benchmarks.wide_jobs import EVEN, FREE, HIDDEN, NESTED, SMALL
 from benchmarks.work import results
 from fanfold.cli.serving import collect_less_often
-from fanfold.process import WORKER_THREADS
+from fanfold.hosting.process import WORKER_THREADS
 
 CUTOFF_SECONDS = 40
 MOST_CONNECTIONS = 100  # PostgreSQL's default

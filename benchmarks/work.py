@@ -5,7 +5,7 @@ from time import sleep
 
 import sqlalchemy as sa
 
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
 
 SLOW_HOST_FACTOR = 4
 

@@ -2,10 +2,10 @@
 
 from fanfold.app import App
 from fanfold.run import Run
-from fanfold_shared.alert import Alert
-from fanfold_shared.errors import FanfoldError, UsageError
-from fanfold_shared.jobs import Job
-from fanfold_shared.retry import Permanent, Retry, RetryAfter
+from fanfold_shared.model.alert import Alert
+from fanfold_shared.model.errors import FanfoldError, UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.retry import Permanent, Retry, RetryAfter
 from fanfold_shared.schedules import After, Cron, Delay, Every
 from fanfold_shared.sources import Broadcast, Items, Range, Rows
 from fanfold_workers.batch import Batch

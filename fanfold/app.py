@@ -10,21 +10,23 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from pydantic import BaseModel
 from sqlalchemy import URL, Connection, Engine
 
-from fanfold import embedded
-from fanfold.process import WORKER_THREADS
+from fanfold.hosting import embedded
+from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Promise, Run
-from fanfold_shared.alert import Alert
-from fanfold_shared.deployment import Deployment
-from fanfold_shared.durations import Duration
-from fanfold_shared.errors import UsageError, unknown
-from fanfold_shared.jobs import Behind, Handler, Job, params_as_json, require_ordinary
-from fanfold_shared.retry import Retry
+from fanfold_shared.model.alert import Alert
+from fanfold_shared.model.durations import Duration
+from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.model.jobs import Behind, Handler, Job, params_as_json, require_ordinary
+from fanfold_shared.model.retry import Retry
+from fanfold_shared.model.settings import load_settings
+from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.schedules import After, Schedule
 from fanfold_shared.schedules.slots import When
-from fanfold_shared.settings import load_settings
 from fanfold_shared.sources import Source
-from fanfold_shared.store import catalog, control, timetable, triggers
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.scheduling import timetable, triggers
+from fanfold_shared.store.work import control
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -131,10 +133,10 @@ class App:
     def job_row(self, name: str | Job) -> Record:
         """The job as the database has it. One that only this code has is stored first."""
         name = name.name if isinstance(name, Job) else name
-        row = catalog.find(self.store, name)
+        row = registry.find(self.store, name)
         if row is None and (job := self.deployment.jobs.get(name)):
-            catalog.register(self.store, {name: job.definition()})
-        return row or catalog.require(self.store, name, self.deployment.jobs)
+            registry.register(self.store, {name: job.definition()})
+        return row or registry.require(self.store, name, self.deployment.jobs)
 
     def trigger(
         self,
@@ -179,15 +181,15 @@ class App:
         if not (store.database.is_sqlite and connection.connection.in_transaction):
             return self.job_row(name)
         # The caller may be SQLite's one writer, for whom a write of ours would wait for ever.
-        if not catalog.is_set_up(store):
+        if not registry.is_set_up(store):
             raise UsageError(
                 "Fanfold's tables cannot be created while db= holds SQLite's write lock. "
                 "Run `fanfold migrate` first."
             )
-        if job and not catalog.read(connection, store.namespace, name):
-            catalog.add(connection, store.namespace, {name: job.definition()})
-        row = catalog.read(connection, store.namespace, name)
-        return row or catalog.require(store, name, self.deployment.jobs)
+        if job and not registry.read(connection, store.namespace, name):
+            registry.add(connection, store.namespace, {name: job.definition()})
+        row = registry.read(connection, store.namespace, name)
+        return row or registry.require(store, name, self.deployment.jobs)
 
     def run(
         self,
@@ -211,7 +213,7 @@ class App:
         self.deployment.check_databases(job)
 
         def begin(store: Store, job_id: int, node: str) -> int:
-            row = catalog.require(store, job.name)
+            row = registry.require(store, job.name)
             control.refuse_if_blocked(store, row)
             return triggers.trigger(store, row, replace(request, home=node))
 

@@ -11,14 +11,14 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fanfold.views import reasons
-from fanfold.views.progress import Progress
-from fanfold.views.snapshot import SILENT_SECONDS, Snapshot, snapshot
-from fanfold_shared import lanes
+from fanfold.status import reasons
+from fanfold.status.progress import Progress
+from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
+from fanfold_shared.model import lanes
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reconciling import is_one_off
 from fanfold_shared.store.reports import jobs, runs
-from fanfold_shared.store.settle import FINAL
+from fanfold_shared.store.work.settle import FINAL
 
 MOST_JOBS = 10_000
 _MOST_RUNNING = 200
@@ -87,7 +87,7 @@ def _add_fleet(gauges: _Gauges, seen: Snapshot) -> None:
     silent = sum(seen.silence(node) > SILENT_SECONDS for node in seen.nodes.values())
     gauges.add("silent_processes", silent)
     gauges.add("broker_problems", sum(bool(node.problem) for node in live))
-    gauges.add("planner_slots", seen.live.slots(lanes.PLAN))
+    gauges.add("planner_slots", seen.live.threads(lanes.PLAN))
     for queue in seen.queues():
         gauges.add("slots", queue.slots, queue.name)
         gauges.add("busy_slots", queue.busy, queue.name)

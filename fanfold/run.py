@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 
 from sqlalchemy import Transaction
 
-from fanfold_shared.counters import Zeroed
-from fanfold_shared.durations import Duration, to_seconds
-from fanfold_shared.errors import UsageError
-from fanfold_shared.opening import Window
-from fanfold_shared.sql.faults import is_transient
-from fanfold_shared.store import control
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.counters import Zeroed
+from fanfold_shared.model.durations import Duration, to_seconds
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.runtime.run_cache import Window
 from fanfold_shared.store.core import Record, Store
-from fanfold_shared.store.settle import FINAL
+from fanfold_shared.store.work import control
+from fanfold_shared.store.work.settle import FINAL
 
 _LONGEST_POLL_SECONDS = 0.25
 

@@ -4,14 +4,15 @@ import math
 from collections import Counter
 from statistics import median_low
 
-from fanfold.process import WORKER_THREADS
-from fanfold.views.progress import Progress
-from fanfold.views.snapshot import Snapshot, snapshot
-from fanfold_shared import lanes
-from fanfold_shared.errors import UsageError
-from fanfold_shared.store import catalog, window
+from fanfold.hosting.process import WORKER_THREADS
+from fanfold.status.progress import Progress
+from fanfold.status.snapshot import Snapshot, snapshot
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import jobs, runs
+from fanfold_shared.store.work import allowance
 
 # Slots are asked for so that each has this much to do. For less, starting a replica does not pay.
 SECONDS_PER_SLOT = 10.0
@@ -54,7 +55,7 @@ def _for_running_runs(seen: Snapshot, queue: str | None) -> int:
 
 
 def _slots_for(progress: Progress) -> int:
-    if progress.settings["plain"]:
+    if progress.settings.plain:
         return 1
     # Rows that wait out a backoff can use no slot yet.
     can_start = any(group.delayed < group.shards for group in progress.open)
@@ -64,8 +65,8 @@ def _slots_for(progress: Progress) -> int:
 
 
 def _most_slots(progress: Progress) -> float:
-    most = window.concurrency_of(progress.settings, progress.run) or math.inf
-    if progress.rate_limit and not progress.settings["plain"] and progress.row_seconds:
+    most = allowance.concurrency_of(progress.settings, progress.run) or math.inf
+    if progress.rate_limit and not progress.settings.plain and progress.row_seconds:
         return min(most, progress.rate_limit * progress.row_seconds)
     return most
 
@@ -81,7 +82,7 @@ def _for_waiting_runs(seen: Snapshot, queue: str | None) -> int:
             due[group.job_id] += group.due
     slots = 0
     for job in jobs.with_ids(seen.connection, due) if due else ():
-        settings = catalog.settings_of(job)
-        room = settings["max_runs"] - going[job.id]
-        slots += max(min(due[job.id], room, settings["concurrency"] or room), 0)
+        settings = registry.settings_of(job)
+        room = settings.max_runs - going[job.id]
+        slots += max(min(due[job.id], room, settings.concurrency or room), 0)
     return slots

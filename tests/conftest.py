@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fanfold import App
-from fanfold.process import Process
+from fanfold.hosting.process import Process
 from tests import servers
 from tests.waiting import wait_until
 

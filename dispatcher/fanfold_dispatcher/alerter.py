@@ -10,11 +10,12 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
-from fanfold_shared.alert import Alert
-from fanfold_shared.loop import in_background, in_words
-from fanfold_shared.node import Node
-from fanfold_shared.store import alerts, stalls
+from fanfold_shared.model.alert import Alert
+from fanfold_shared.runtime.loop import in_background, in_words
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.store import alerts
 from fanfold_shared.store.core import Record
+from fanfold_shared.store.work import stalls
 
 log = logging.getLogger("fanfold")
 _PASS_SECONDS = 2.0

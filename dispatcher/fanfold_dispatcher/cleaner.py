@@ -3,8 +3,8 @@
 import logging
 import time
 
-from fanfold_shared.loop import in_words, is_expected
-from fanfold_shared.node import Node
+from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.store import retention
 from fanfold_shared.store.core import Record
 

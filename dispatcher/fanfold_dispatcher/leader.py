@@ -8,8 +8,8 @@ from fanfold_dispatcher.alerter import Alerter
 from fanfold_dispatcher.cleaner import Cleaner
 from fanfold_dispatcher.sweeper import Sweeper
 from fanfold_dispatcher.ticker import CodeTicker, Ticker
-from fanfold_shared.loop import Loop
-from fanfold_shared.node import RENEW_SECONDS, Node
+from fanfold_shared.runtime.loop import Loop
+from fanfold_shared.runtime.node import RENEW_SECONDS, Node
 from fanfold_shared.store import leases
 from fanfold_shared.store.core import RESIGNED, WAKE
 

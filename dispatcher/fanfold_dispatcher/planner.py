@@ -4,14 +4,14 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from fanfold_shared.consumer import Slots, leave, release
-from fanfold_shared.node import Node
-from fanfold_shared.opening import OpenRun, OpenRuns
+from fanfold_shared.runtime.consumer import Consumer, leave, release
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
 from fanfold_shared.sources import Broadcast, Piece, Walk
 from fanfold_shared.sources.cutting import KEYS_AT_ONCE
-from fanfold_shared.store import settle, shards, traffic, window
 from fanfold_shared.store.core import Change
-from fanfold_shared.store.shards import Child, Claim
+from fanfold_shared.store.work import allowance, settle, shards, traffic
+from fanfold_shared.store.work.shards import Child, Claim
 
 # Shards are large, since each costs a transaction and any can be split while it runs. A small
 # first wave, cut from one short read, occupies the slots meanwhile unless it shows no need.
@@ -31,7 +31,7 @@ class Planner:
     def __init__(self, node: Node, runs: OpenRuns, lane: str, threads: int) -> None:
         self._node = node
         self._runs = runs
-        self.slots = Slots(node, lane, threads, self._plan)
+        self.slots = Consumer(node, lane, threads, self._plan)
 
     def _plan(self, claim: Claim) -> None:
         run = self._runs.open(claim)
@@ -55,8 +55,8 @@ class Planner:
 
     def _waves(self, walk: Walk, claim: Claim, is_nested: bool) -> Iterator[list[Piece]]:
         """Each is cut from where the claim's cursor then stands."""
-        row, slots = claim.row, self._node.store.fleet().slots(claim.work_lane)
-        slots = max(min(slots, claim.settings["concurrency"] or slots), _FEWEST_SLOTS)
+        row, slots = claim.row, self._node.store.fleet().threads(claim.work_lane)
+        slots = max(min(slots, claim.settings.concurrency or slots), _FEWEST_SLOTS)
         is_sparse = bool(row.checkpoints)  # until a wave shows again that it is not
         if not row.depth and not row.checkpoints:
             pieces, seconds = self._first_wave(walk, claim, slots)
@@ -113,7 +113,7 @@ class Planner:
     def _goes_uncut(self, claim: Claim, children: Sequence[Child]) -> bool:
         """A run's plan becomes its only shard, so that small runs spare their job's lock."""
         is_whole = len(children) == 1 and not (claim.row.depth or claim.progress.checkpoints)
-        if not is_whole or window.concurrency_of(claim.settings, claim.row) is not None:
+        if not is_whole or allowance.concurrency_of(claim.settings, claim.row) is not None:
             return False
         [whole] = children
         return whole.kind == "work" and shards.turn_to_work(self._node.store, claim, whole.size)

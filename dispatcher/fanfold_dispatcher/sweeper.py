@@ -7,12 +7,13 @@ from collections import Counter
 
 import psutil
 
-from fanfold_shared.loop import in_words, is_expected
-from fanfold_shared.node import RENEW_SECONDS, Node
-from fanfold_shared.sql import sessions
-from fanfold_shared.sql.database import Database
-from fanfold_shared.store import leases, settle, traffic
+from fanfold_shared.db import sessions
+from fanfold_shared.db.database import Database
+from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.runtime.node import RENEW_SECONDS, Node
+from fanfold_shared.store import leases
 from fanfold_shared.store.core import LEASE_SECONDS, Record
+from fanfold_shared.store.work import settle, traffic
 
 log = logging.getLogger("fanfold")
 
@@ -121,7 +122,7 @@ class Sweeper:
         if self._only_job is not None:
             return
         for lane, seconds in waited.items():
-            slots = self._store.fleet().slots(lane)
+            slots = self._store.fleet().threads(lane)
             idle = slots - running[lane]
             patience = _UNANSWERED_SECONDS if idle > 0 else _UNANSWERED_WHILE_BUSY_SECONDS
             if slots and seconds > patience:

@@ -7,17 +7,19 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 
-from fanfold_dispatcher import reckoning
-from fanfold_shared import limits, schedules
-from fanfold_shared.errors import FanfoldError
-from fanfold_shared.loop import in_background, in_words
-from fanfold_shared.node import Node
+from fanfold_dispatcher import due_slots
+from fanfold_shared import schedules
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import limits
+from fanfold_shared.model.errors import FanfoldError
+from fanfold_shared.runtime.loop import in_background, in_words
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules import After
 from fanfold_shared.schedules.behind import LATE_SECONDS
-from fanfold_shared.sql.faults import is_transient
-from fanfold_shared.store import catalog, ticks, timetable
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Record
-from fanfold_shared.store.ticks import Tick
+from fanfold_shared.store.scheduling import ticks, timetable
+from fanfold_shared.store.scheduling.ticks import Tick
 
 log = logging.getLogger("fanfold")
 
@@ -57,21 +59,21 @@ class Ticker:
             wake_at.append(time.monotonic() + rows[0].due_at - rows[0].now)
         for row in rows:
             with suppress(Exception):  # it is reported when its time comes
-                reckoning.warm(row)
+                due_slots.warm(row)
         return max(min(wake_at) - time.monotonic(), _SHORTEST_WAIT)
 
     def _coming(self) -> list[Record]:
         return ticks.due(self._store, _LONGEST_WAIT, but=self._put_off)
 
     def _tick(self, row: Record) -> Tick | None:
-        spec = catalog.settings_of(row)["schedule"]
+        spec = registry.settings_of(row).schedule
         if spec and not self._is_present(row.name):
             return Tick(row, is_absent=True)
         if not _needs_code(spec):
             return self._reckon(row)
         self._leave_alone(row.name, _ELSEWHERE_SECONDS)
         if not (row.due_at or row.absent_since):  # note when the wait for its code began
-            return replace(reckoning.standing(row, row.problem), look_again=True)
+            return replace(due_slots.standing(row, row.problem), look_again=True)
         if row.due_at and row.now - row.due_at > LATE_SECONDS and not row.problem:
             problem = "Its schedule needs its code, and no ticker that has the code is firing it."
             ticks.report(self._store, row.id, "overdue", problem)
@@ -81,18 +83,18 @@ class Ticker:
         try:
             schedule = timetable.schedule_of(row, self._node.jobs)
             if isinstance(schedule, After):
-                catalog.require(self._store, schedule.job)
+                registry.require(self._store, schedule.job)
             return self._within_limits(row, schedule)
         except Exception as error:
-            if not _needs_code(catalog.settings_of(row)["schedule"]) and is_transient(error):
+            if not _needs_code(registry.settings_of(row).schedule) and is_transient(error):
                 raise
             cause = limits.storable(in_words(error), limits.LABEL_CHARACTERS)
             if not row.problem:
                 log.warning("The schedule of job %r is broken: %s", row.name, cause)
-            return reckoning.standing(row, f"Its schedule cannot say when it fires. {cause}")
+            return due_slots.standing(row, f"Its schedule cannot say when it fires. {cause}")
 
     def _within_limits(self, row: Record, schedule: schedules.Schedule | None) -> Tick:
-        return reckoning.reckon(row, schedule)
+        return due_slots.reckon(row, schedule)
 
     def _is_present(self, name: str) -> bool:
         """Whether any live process has the job's code."""
@@ -158,7 +160,7 @@ class CodeTicker(Ticker):
             self._unanswered.pop(row.name, None)
             if earlier and not earlier.exception() and ticks.still_holds(earlier.result(), row):
                 return replace(earlier.result(), row=row)  # late, or slow code would never fire
-            answer = in_background(lambda: reckoning.reckon(row, schedule), "next-after")
+            answer = in_background(lambda: due_slots.reckon(row, schedule), "next-after")
             if wait([answer], _CODE_SECONDS).done:
                 return answer.result()
             self._unanswered[row.name] = answer

@@ -10,7 +10,7 @@ from examples.flights.check import compare
 from examples.flights.jobs import app
 from examples.flights.load import load
 from examples.flights.tables import flights
-from fanfold import views
+from fanfold import status
 
 COMMAND = ["fanfold", "run", "compensate", "--app", "examples.flights.jobs:app"]
 
@@ -24,7 +24,7 @@ def show_skew(engine):
 
 
 def show_slots(run):
-    timeline = views.timeline(app.store, run.id)
+    timeline = status.timeline(app.store, run.id)
     longest = max(track.busy_seconds for track in timeline.tracks)
     print(f"\n{timeline.slots} slots did {timeline.shards} shards ({timeline.splits} split live):")
     for track in timeline.tracks:
@@ -40,7 +40,7 @@ def main():
     print(f"\n$ {' '.join(COMMAND)}", flush=True)
     if status := subprocess.call([sys.executable, "-m", *COMMAND], cwd=Path(__file__).parents[2]):
         sys.exit(status)
-    run = app.get_run(views.runs(app.store, job="compensate", state="succeeded").items[0].id)
+    run = app.get_run(status.runs(app.store, job="compensate", state="succeeded").items[0].id)
     show_slots(run)
     truth = compare(app.engine(), run.id)
     if truth.wrong or (run.items_done, run.counters["dollars"]) != (truth.flights, truth.dollars):

@@ -10,7 +10,7 @@ import typer
 
 from fanfold.cli import looking, reconcile, roles, runs, schedules
 from fanfold.cli.common import AppOption, errors, output, plain
-from fanfold_shared.loop import in_words, is_expected
+from fanfold_shared.runtime.loop import in_words, is_expected
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (roles, runs, looking, schedules, reconcile):

@@ -22,12 +22,13 @@ from fanfold.cli.common import errors, load_app, output, plain
 from fanfold.reconcile import CsvFile, Side, differences, reconcile
 from fanfold.reconcile.differences import Difference, Summary
 from fanfold.reconcile.job import PARTS
-from fanfold_shared.errors import Unreachable, UsageError
-from fanfold_shared.jobs import Job
-from fanfold_shared.loop import in_words, is_expected
-from fanfold_shared.sql.database import Database
-from fanfold_shared.sql.engines import parse_url
-from fanfold_shared.store import control, reconciling
+from fanfold_shared.db.database import Database
+from fanfold_shared.db.engines import parse_url
+from fanfold_shared.model.errors import Unreachable, UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.store import reconciling
+from fanfold_shared.store.work import control
 
 JOB_NAME = "reconcile"
 _TIMEOUT = timedelta(days=1)  # copying a side is one call

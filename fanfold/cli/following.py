@@ -9,12 +9,12 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fanfold import views
+from fanfold import status
 from fanfold.cli.common import errors, output, plain
 from fanfold.run import Run
-from fanfold_shared.limits import without_passwords
-from fanfold_shared.store import control
+from fanfold_shared.model.limits import without_passwords
 from fanfold_shared.store.core import Store
+from fanfold_shared.store.work import control
 
 _READ_SECONDS = 0.2
 _STILL_SECONDS = 2.0  # after this long without progress, the reason is looked for
@@ -76,7 +76,7 @@ class Bar:
     def _explain(self, run_id: int) -> None:
         reasons: dict[str, str] = {
             reason.code: plain(f"{reason.message} {reason.cure}")
-            for reason in views.why(self._store, run_id)
+            for reason in status.why(self._store, run_id)
         }
         if not errors.is_terminal:
             for code in sorted(reasons.keys() - self._reasons.keys()):

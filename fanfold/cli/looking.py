@@ -21,13 +21,13 @@ from fanfold.cli.common import (
     plain,
 )
 from fanfold.cli.params import ParamOption, parse_params
-from fanfold_shared.loop import in_words, is_expected
-from fanfold_shared.store import catalog
+from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.settle import FINAL
+from fanfold_shared.store.work.settle import FINAL
 
 if TYPE_CHECKING:
-    from fanfold.views.models import Page
+    from fanfold.status.models import Page
 
 commands = typer.Typer()
 View = TypeVar("View")
@@ -45,14 +45,14 @@ def status(
     app: AppOption = None,
 ) -> None:
     """Show the fleet or one run: progress, the slowest shards, and why it is not moving."""
-    from fanfold import views
+    from fanfold import status
     from fanfold.cli import screens
 
     store = _tables(app)
-    read: Callable[[], Any] = partial(views.overview, store)
+    read: Callable[[], Any] = partial(status.overview, store)
     draw: Callable[[Any], RenderableType] = screens.overview
     if run is not None:
-        read, draw = partial(views.run, store, run), screens.run
+        read, draw = partial(status.run, store, run), screens.run
     if watch:
         _watch(read, draw, as_json)
     else:
@@ -66,17 +66,17 @@ def jobs(
     app: AppOption = None,
 ) -> None:
     """List the jobs, with their schedules, next firings and last runs."""
-    from fanfold import views
+    from fanfold import status
     from fanfold.cli import screens
 
     loaded = load_app_or_tables(app)
     store = loaded.deployment.open_store(with_broker=False)
     # The code's own jobs are listed even before a fleet has started.
-    code, stored = loaded.deployment.jobs, set(catalog.names(store))
+    code, stored = loaded.deployment.jobs, set(registry.names(store))
     most = None if as_json else _MOST_JOBS
-    found = _all_pages(lambda after: views.jobs(store, search, after, _PAGE), most)
+    found = _all_pages(lambda after: status.jobs(store, search, after, _PAGE), most)
     found += [
-        views.unregistered(job)
+        status.unregistered(job)
         for name, job in code.items()
         if name not in stored and (search or "").lower() in name.lower()
     ]
@@ -89,11 +89,11 @@ def jobs(
 @commands.command()
 def workers(as_json: JsonOption = False, app: AppOption = None) -> None:
     """List the fleet's processes, and what they have in hand."""
-    from fanfold import views
+    from fanfold import status
     from fanfold.cli import screens
 
     store = _tables(app)
-    _show(_all_pages(lambda after: views.workers(store, after, _PAGE)), screens.workers, as_json)
+    _show(_all_pages(lambda after: status.workers(store, after, _PAGE)), screens.workers, as_json)
 
 
 @commands.command()
@@ -104,12 +104,12 @@ def plan(
     app: AppOption = None,
 ) -> None:
     """Show what a run would walk: rows, levels, the heaviest keys and the index. Stores nothing."""
-    from fanfold import dry_run
     from fanfold.cli import screens
+    from fanfold.status import plan_preview
 
     loaded = load_app(app)
     _show(
-        dry_run.plan(loaded, job, parse_params(param, loaded.deployment.jobs.get(job))),
+        plan_preview.plan(loaded, job, parse_params(param, loaded.deployment.jobs.get(job))),
         screens.plan,
         as_json,
     )
@@ -119,7 +119,7 @@ def plan(
 def doctor(as_json: JsonOption = False, app: AppOption = None) -> None:
     """Check the databases, schema, broker, fleet and indexes. Exits with 1 on a fault."""
     from fanfold.cli import screens
-    from fanfold.doctor import examine
+    from fanfold.status.doctor import examine
 
     examination = examine(load_app_or_tables(app))
     _show(examination, screens.examination, as_json)

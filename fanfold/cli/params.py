@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.jobs import Job
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
 
 ParamOption = Annotated[
     list[str] | None,

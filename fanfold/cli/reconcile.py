@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fanfold.cli.common import AppOption, JsonOption
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 
 commands = typer.Typer()
 

@@ -8,17 +8,17 @@ from typing import Annotated
 
 import typer
 
-from fanfold import health, signals
 from fanfold.app import App
 from fanfold.cli import logs
 from fanfold.cli.common import MOST_THREADS, AppOption, load_app, load_app_or_tables
 from fanfold.cli.logs import Format, FormatOption, Level, LevelOption
 from fanfold.cli.serving import Service, collect_less_often, dashboard, require_database_url
-from fanfold.process import PLANNER_THREADS, WORKER_THREADS, Process
+from fanfold.hosting import health, signals
+from fanfold.hosting.process import PLANNER_THREADS, WORKER_THREADS, Process
+from fanfold.hosting.supervisor import Parent, Supervisor
 from fanfold.scale import replicas
-from fanfold.supervisor import Parent, Supervisor
-from fanfold_shared.errors import UsageError, unknown
-from fanfold_shared.jobs import QUEUE_PATTERN
+from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.model.jobs import QUEUE_PATTERN
 
 commands = typer.Typer()
 log = logging.getLogger("fanfold")
@@ -26,7 +26,7 @@ LOOPBACK = "127.0.0.1"
 WEB_PORT = 8000
 MOST_PROCESSES = 256
 
-Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Slots, for each queue.")]
+Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Consumer, for each queue.")]
 Host = Annotated[str, typer.Option(help="The dashboard's. Beyond loopback, set FANFOLD_WEB_TOKEN.")]
 HealthPort = Annotated[
     int | None,

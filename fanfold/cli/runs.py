@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from fanfold import signals, views
+from fanfold import status
 from fanfold.app import App
 from fanfold.cli import logs
 from fanfold.cli.common import (
@@ -25,16 +25,17 @@ from fanfold.cli.following import Bar, print_summary
 from fanfold.cli.logs import Format, FormatOption, Level, LevelOption
 from fanfold.cli.params import ParamOption, parse_params
 from fanfold.cli.serving import collect_less_often
-from fanfold.process import WORKER_THREADS
+from fanfold.hosting import signals
+from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Run
-from fanfold.views import reasons
-from fanfold_shared import lanes
-from fanfold_shared.errors import UsageError
-from fanfold_shared.loop import in_words
-from fanfold_shared.sql.faults import is_transient
-from fanfold_shared.store import control
+from fanfold.status import reasons
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.runtime.loop import in_words
 from fanfold_shared.store import migrate as migrations
 from fanfold_shared.store.core import Store
+from fanfold_shared.store.work import control
 
 commands = typer.Typer()
 INTERRUPTED = 130
@@ -102,7 +103,9 @@ def trigger(
     if wait:
         _follow(loaded.store, started)
     if as_json:
-        output.out(views.run(loaded.store, started.id).model_dump_json(indent=2, ensure_ascii=True))
+        output.out(
+            status.run(loaded.store, started.id).model_dump_json(indent=2, ensure_ascii=True)
+        )
     else:
         print_summary(loaded.store, started, app)
     is_healthy_canary = limit and started.state == "paused" and not started.items_failed
@@ -163,7 +166,7 @@ def _is_unserved(store: Store, run_id: int) -> bool:
     """A process that has the run to itself does not count, since it may just have been killed."""
     run = control.find(store, run_id)
     is_due = run.state in ("waiting", "running") and run.start_at <= store.now()
-    return is_due and not store.fleet().slots(lanes.for_queue(run.queue))
+    return is_due and not store.fleet().threads(lanes.for_queue(run.queue))
 
 
 _WHERE = "The fleet does it, or this process if no worker serves the run's queue."
@@ -178,7 +181,7 @@ def limit(
     run_id: RunId,
     app: AppOption = None,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=1_000_000, help="Slots, across the fleet.")
+        int | None, typer.Option(min=1, max=1_000_000, help="Consumer, across the fleet.")
     ] = None,
     rate: Annotated[float | None, typer.Option(help="Rows a second, across the fleet.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the job's limits.")] = False,
@@ -262,12 +265,12 @@ def _follow(store: Store, followed: Run) -> None:
 def _warn_of_missing_roles(store: Store, handed_over: Run) -> None:
     if handed_over.state not in ("waiting", "running"):
         return
-    faults = [reason for reason in views.why(store, handed_over.id) if reason.is_fault]
+    faults = [reason for reason in status.why(store, handed_over.id) if reason.is_fault]
     # These hold nothing up yet, but will.
     lane = lanes.for_queue(control.find(store, handed_over.id).queue)
-    if not store.fleet().slots(lane):
+    if not store.fleet().threads(lane):
         faults.append(reasons.unserved(lane))
-    if not views.overview(store).leader:
+    if not status.overview(store).leader:
         faults.append(reasons.NO_TICKER)
     for warning in dict.fromkeys(f"{fault.message} {fault.cure}" for fault in faults):
         errors.print(plain(f"Warning: {warning}"))

@@ -11,13 +11,14 @@ from fanfold.app import App
 from fanfold.cli.common import AppOption, JsonOption, load_app_or_tables, output, plain
 from fanfold.cli.params import ParamOption, parse_params
 from fanfold_shared import schedules
-from fanfold_shared.errors import UsageError
-from fanfold_shared.jobs import params_as_json
-from fanfold_shared.limits import without_passwords
-from fanfold_shared.loop import in_words
-from fanfold_shared.store import backfill as backfills
-from fanfold_shared.store import catalog, timetable, triggers
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import params_as_json
+from fanfold_shared.model.limits import without_passwords
+from fanfold_shared.runtime.loop import in_words
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Record
+from fanfold_shared.store.scheduling import backfill as backfills
+from fanfold_shared.store.scheduling import timetable, triggers
 
 commands = typer.Typer()
 
@@ -68,10 +69,12 @@ def schedule(
 
 
 def _list(app: App, count: int, as_json: bool) -> None:
-    unstored = app.deployment.jobs.keys() - set(catalog.names(app.store))
-    catalog.register(app.store, {name: app.get_job(name).definition() for name in unstored})
+    unstored = app.deployment.jobs.keys() - set(registry.names(app.store))
+    registry.register(app.store, {name: app.get_job(name).definition() for name in unstored})
     now = app.store.now()
-    rows = [row for row in catalog.listed(app.store) if row.definition["schedule"] or row.overrides]
+    rows = [
+        row for row in registry.listed(app.store) if row.definition["schedule"] or row.overrides
+    ]
     listed = [_facts(app, row, now, count if as_json else 1) for row in rows]
     if as_json:
         output.out(json.dumps(listed, indent=2))
@@ -100,7 +103,7 @@ def _facts(app: App, row: Record, now: float, count: int) -> dict[str, Any]:
     return {
         "job": row.name,
         "schedule": timetable.in_words(row),
-        "queue": catalog.settings_of(row)["queue"],
+        "queue": registry.settings_of(row).queue,
         "in_code": {name: value for name, value in in_code.items() if name in row.overrides},
         "paused": timetable.why_paused(row),
         "absent": row.absent_since is not None,

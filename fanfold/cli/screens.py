@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from fanfold.cli.common import plain
-from fanfold.views.common import briefly
-from fanfold.views.models import (
+from fanfold.status.common import briefly
+from fanfold.status.models import (
     Activity,
     JobSummary,
     Overview,
@@ -22,8 +22,8 @@ from fanfold.views.models import (
 from fanfold_shared.schedules.zones import find_zone
 
 if TYPE_CHECKING:
-    from fanfold.doctor import Examination
-    from fanfold.dry_run import Plan
+    from fanfold.status.doctor import Examination
+    from fanfold.status.plan_preview import Plan
 
 Lines = Iterator[RenderableType]
 _STYLES = {

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from fanfold.app import App
-from fanfold.process import Process
-from fanfold.signals import Stop
-from fanfold.supervisor import Supervisor
-from fanfold_shared.errors import UsageError
-from fanfold_shared.loop import RETRY_SECONDS, in_words
-from fanfold_shared.sql.faults import is_transient
+from fanfold.hosting.process import Process
+from fanfold.hosting.signals import Stop
+from fanfold.hosting.supervisor import Supervisor
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.runtime.loop import RETRY_SECONDS, in_words
 
 log = logging.getLogger("fanfold")
 _YOUNG_OBJECTS = 250_000  # well above the rows that a process's slots hold at once

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from fanfold.reconcile import lines
 from fanfold.reconcile.lines import Chunks
 from fanfold.reconcile.plan import Copy, Plan
-from fanfold_shared.counters import EXACT
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.counters import EXACT
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.core import Store
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fanfold.reconcile import lines
 from fanfold.reconcile.differences import Kind
 from fanfold.reconcile.plan import Field, Plan
-from fanfold_shared.counters import EXACT
+from fanfold_shared.model.counters import EXACT
 
 ROWS_KEPT = 10  # of each side of a duplicate
 

@@ -13,10 +13,11 @@ from pydantic import BaseModel
 
 from fanfold.reconcile import plan as plans
 from fanfold.reconcile.plan import Plan
-from fanfold_shared.counters import EXACT, Zeroed
-from fanfold_shared.errors import UsageError, unknown
-from fanfold_shared.store import control, reconciling
+from fanfold_shared.model.counters import EXACT, Zeroed
+from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.store import reconciling
 from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.work import control
 
 Kind = Literal["only_left", "only_right", "different", "duplicate"]
 KINDS: tuple[Kind, ...] = get_args(Kind)

@@ -14,7 +14,7 @@ from fanfold.reconcile import lines, spelling
 from fanfold.reconcile.plan import Column, Field, Plan
 from fanfold.reconcile.sides import CsvFile, NotReady
 from fanfold.reconcile.spelling import Unreadable
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.zones import find_zone
 
 DELIMITERS = ",;\t|"

@@ -22,15 +22,16 @@ from fanfold.reconcile.ranges import Ranges
 from fanfold.reconcile.rules import Gap, Names, Reader, Rules
 from fanfold.reconcile.sides import CsvFile, NotReady, Side
 from fanfold.reconcile.tables import TableReader
-from fanfold_shared.counters import EXACT
-from fanfold_shared.durations import Duration, to_seconds
-from fanfold_shared.errors import UsageError
-from fanfold_shared.jobs import Job
-from fanfold_shared.loop import in_words
-from fanfold_shared.retry import RetryAfter
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.counters import EXACT
+from fanfold_shared.model.durations import Duration, to_seconds
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.retry import RetryAfter
+from fanfold_shared.runtime.loop import in_words
 from fanfold_shared.sources import Range
-from fanfold_shared.sql.faults import is_transient
-from fanfold_shared.store import control, reconciling
+from fanfold_shared.store import reconciling
+from fanfold_shared.store.work import control
 from fanfold_workers.batch import Batch
 from fanfold_workers.context import Context
 

@@ -14,7 +14,7 @@ from operator import itemgetter
 from uuid import UUID
 
 from fanfold.reconcile.plan import Plan, Type
-from fanfold_shared.counters import EXACT
+from fanfold_shared.model.counters import EXACT
 
 END, BETWEEN, NULL = "\x1e", "\x1f", "\x1b"
 ESCAPES = ((NULL, f"{NULL}0"), (BETWEEN, f"{NULL}1"), (END, f"{NULL}2"))

@@ -8,7 +8,7 @@ from typing import cast, get_args
 from fanfold.reconcile.files import FileReader, folded
 from fanfold.reconcile.plan import Column, Field, Held, Plan, Type
 from fanfold.reconcile.tables import TableReader
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.errors import UsageError, unknown
 
 MOST_AMOUNTS = 15  # each takes six of a run's counters
 

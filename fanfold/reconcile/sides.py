@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.schedules.zones import find_zone
 
 Path = str | os.PathLike[str]

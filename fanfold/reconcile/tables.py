@@ -12,10 +12,10 @@ from fanfold.reconcile import lines, sql_lines
 from fanfold.reconcile.plan import Column, Field, Plan
 from fanfold.reconcile.sides import NotReady, Side
 from fanfold.reconcile.sql_lines import Expression
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.db.database import Database
+from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.zones import find_zone
-from fanfold_shared.sources import selects
-from fanfold_shared.sql.database import Database
+from fanfold_shared.sources.sql import selects
 
 BLOCK_BYTES = 4 * 2**20  # the most text that a server joins into one value
 

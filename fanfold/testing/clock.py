@@ -10,17 +10,19 @@ from typing import Any, Self
 from sqlalchemy import event
 
 from fanfold.app import App
-from fanfold.process import Process
+from fanfold.hosting.process import Process
 from fanfold.run import Run
 from fanfold.testing import doubles, sandbox
 from fanfold_dispatcher.ticker import CodeTicker, Ticker
-from fanfold_shared.durations import Duration, to_seconds
-from fanfold_shared.errors import UsageError
-from fanfold_shared.jobs import Job
-from fanfold_shared.node import Node
+from fanfold_shared.model.durations import Duration, to_seconds
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules import slots
 from fanfold_shared.schedules.slots import When
-from fanfold_shared.store import backlog, catalog, settle, ticks
+from fanfold_shared.store import registry
+from fanfold_shared.store.scheduling import backlog, ticks
+from fanfold_shared.store.work import settle
 
 _JULIAN_DAY_OF_1970 = 2440587.5
 _POLL_SECONDS = 0.003
@@ -120,7 +122,7 @@ class Clock:
         return max(_whole_milliseconds(stop), _whole_milliseconds(self._seconds + 0.001))
 
     def _workers(self) -> Process:
-        queues = {catalog.settings_of(row)["queue"] for row in catalog.listed(self._app.store)}
+        queues = {registry.settings_of(row).queue for row in registry.listed(self._app.store)}
         queues |= {job.options.queue for job in self._app.deployment.jobs.values()}
         return Process(self._app.deployment).add_planner(1).add_worker(1, queues)
 

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from fanfold_shared.jobs import Handler, Job
-from fanfold_shared.retry import Retry, RetryAfter
+from fanfold_shared.model.jobs import Handler, Job
+from fanfold_shared.model.retry import Retry, RetryAfter
 from fanfold_workers.batch import Batch, Reading
 from fanfold_workers.context import Context
 from fanfold_workers.executor import Interrupted

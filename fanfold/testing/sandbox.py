@@ -13,11 +13,11 @@ from sqlalchemy import URL, Engine
 from fanfold.app import App, Params
 from fanfold.run import Run
 from fanfold.testing import doubles
-from fanfold_shared.deployment import Deployment
-from fanfold_shared.errors import UsageError, unknown
-from fanfold_shared.jobs import Job
+from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.settings import Settings
+from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.schedules.slots import When
-from fanfold_shared.settings import Settings
 from fanfold_shared.sources import Rows, Source
 
 Fixture = str | URL | Engine

@@ -6,7 +6,8 @@ from fastapi import Depends, Request
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from fanfold.app import App
-from fanfold_shared.store import control, timetable
+from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.work import control
 
 RunAction = Literal["pause", "resume", "cancel", "retry"]
 ScheduleAction = Literal["pause", "resume"]
@@ -42,7 +43,7 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    concurrency: Count | None = Field(default=None, description="Slots, across the fleet.")
+    concurrency: Count | None = Field(default=None, description="Consumer, across the fleet.")
     rate: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="Rows a second."
     )

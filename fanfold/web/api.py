@@ -8,11 +8,11 @@ from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from fanfold import views
+from fanfold import status
 from fanfold.metrics import exposition
 from fanfold.scale import replicas
-from fanfold.views import models
-from fanfold.views.common import LARGEST_PAGE, PAGE
+from fanfold.status import models
+from fanfold.status.common import LARGEST_PAGE, PAGE
 from fanfold.web import actions
 from fanfold.web.actions import TheApp
 
@@ -62,32 +62,32 @@ def get_scale(app: TheApp, queue: str | None = None, slots: actions.Count | None
 
 @router.get("/overview")
 def get_overview(app: TheApp) -> models.Overview:
-    return views.overview(app.store)
+    return status.overview(app.store)
 
 
 @router.get("/jobs")
 def list_jobs(
     app: TheApp, search: str | None = None, after: str | None = None, limit: Limit = PAGE
 ) -> models.Page[models.JobSummary]:
-    return views.jobs(app.store, search, after, limit)
+    return status.jobs(app.store, search, after, limit)
 
 
 @router.get("/jobs/{name}")
 def get_job(app: TheApp, name: str) -> models.JobSummary:
-    return views.job(app.store, name)
+    return status.job(app.store, name)
 
 
 @router.post("/jobs/{name}/trigger")
 def trigger(app: TheApp, name: str, body: actions.Trigger | None = None) -> models.RunDetail:
     """Hand a run to the fleet. With a `key`, the request is safe to repeat."""
-    return views.run(app.store, (body or actions.Trigger()).start(app, name))
+    return status.run(app.store, (body or actions.Trigger()).start(app, name))
 
 
 @router.post("/jobs/{name}/schedule/{action}")
 def act_on_schedule(app: TheApp, name: str, action: actions.ScheduleAction) -> models.JobSummary:
     """Pause or resume the job's schedule. Its runs are left alone."""
     actions.act_on_schedule(app, name, action)
-    return views.job(app.store, name)
+    return status.job(app.store, name)
 
 
 @router.get("/runs")
@@ -99,12 +99,12 @@ def list_runs(
     limit: Limit = PAGE,
 ) -> models.Page[models.RunSummary]:
     """Newest first."""
-    return views.runs(app.store, job, state, after, limit)
+    return status.runs(app.store, job, state, after, limit)
 
 
 @router.get("/runs/{run_id}")
 def get_run(app: TheApp, run_id: int) -> models.RunDetail:
-    return views.run(app.store, run_id)
+    return status.run(app.store, run_id)
 
 
 @router.get("/runs/{run_id}/tree")
@@ -116,36 +116,36 @@ def get_tree(
     limit: Limit = PAGE,
 ) -> models.Page[models.Shard]:
     """One level of the dispatch tree: the children of the shard `parent`, or else the top."""
-    return views.tree(app.store, run_id, parent, after, limit)
+    return status.tree(app.store, run_id, parent, after, limit)
 
 
 @router.get("/runs/{run_id}/timeline")
 def get_timeline(app: TheApp, run_id: int) -> models.Timeline:
-    return views.timeline(app.store, run_id)
+    return status.timeline(app.store, run_id)
 
 
 @router.get("/runs/{run_id}/failed-rows")
 def list_failed_rows(
     app: TheApp, run_id: int, after: int | None = None, limit: Limit = PAGE
 ) -> models.Page[models.FailedRow]:
-    return views.failed_rows(app.store, run_id, after, limit)
+    return status.failed_rows(app.store, run_id, after, limit)
 
 
 @router.post("/runs/{run_id}/limits")
 def set_limits(app: TheApp, run_id: int, body: actions.Limits) -> models.RunDetail:
     body.apply(app, run_id)
-    return views.run(app.store, run_id)
+    return status.run(app.store, run_id)
 
 
 @router.post("/runs/{run_id}/{action}")
 def act_on_run(app: TheApp, run_id: int, action: actions.RunAction) -> models.RunDetail:
     """Pause, resume, cancel or retry."""
     actions.act_on_run(app, run_id, action)
-    return views.run(app.store, run_id)
+    return status.run(app.store, run_id)
 
 
 @router.get("/workers")
 def list_workers(
     app: TheApp, after: str | None = None, limit: Limit = PAGE
 ) -> models.Page[models.Worker]:
-    return views.workers(app.store, after, limit)
+    return status.workers(app.store, after, limit)

@@ -13,10 +13,10 @@ from fanfold.app import App
 from fanfold.web import api, pages, reconciled, signin
 from fanfold.web.guard import Guard, checked_token
 from fanfold.web.rendering import problem
-from fanfold_shared import limits
-from fanfold_shared.errors import FanfoldError, Unreachable, UsageError
-from fanfold_shared.settings import faults_of
-from fanfold_shared.sql.faults import is_transient
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import limits
+from fanfold_shared.model.errors import FanfoldError, Unreachable, UsageError
+from fanfold_shared.model.settings import faults_of
 
 BODY_BYTES = 4 * limits.PARAMS_BYTES  # a form takes up to three bytes for each one of the params
 

@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.jobs import Job
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
 
 _INPUT_BY_TYPE = {"integer": "number", "number": "number", "string": "text"}
 

@@ -12,7 +12,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fanfold.web.rendering import path_of, prefix_of, problem, wants_page
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 
 COOKIE = "fanfold_session"
 SESSION_SECONDS = 7 * 24 * 3600

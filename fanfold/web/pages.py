@@ -7,16 +7,16 @@ from zoneinfo import ZoneInfo
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
-from fanfold import views
+from fanfold import status
 from fanfold.app import App
 from fanfold.reconcile import differences
-from fanfold.views.models import RunState
+from fanfold.status.models import RunState
 from fanfold.web import actions, forms
 from fanfold.web.actions import TheApp
 from fanfold.web.forms import Form
 from fanfold.web.rendering import page, see
-from fanfold_shared.errors import UsageError
-from fanfold_shared.settings import faults_of
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.settings import faults_of
 
 router = APIRouter(include_in_schema=False)
 _RECENT_RUNS = 10
@@ -24,12 +24,12 @@ _RECENT_RUNS = 10
 
 @router.get("/")
 def overview(request: Request, app: TheApp) -> Response:
-    return page(request, "overview.html", fleet=views.overview(app.store))
+    return page(request, "overview.html", fleet=status.overview(app.store))
 
 
 @router.get("/jobs")
 def jobs(request: Request, app: TheApp, search: str = "", after: str | None = None) -> Response:
-    found = views.jobs(app.store, search or None, after)
+    found = status.jobs(app.store, search or None, after)
     return page(request, "jobs.html", jobs=found, search=search)
 
 
@@ -46,8 +46,8 @@ def _job_page(
         request,
         "job.html",
         400 if refusal else 200,
-        job=views.job(app.store, name),
-        runs=views.runs(app.store, name, limit=_RECENT_RUNS),
+        job=status.job(app.store, name),
+        runs=status.runs(app.store, name, limit=_RECENT_RUNS),
         fields=forms.fields_of(code) if code else None,
         form=form,
         refusal=refusal,
@@ -81,20 +81,20 @@ def act_on_schedule(
 def runs(
     request: Request, app: TheApp, job: str = "", state: str = "", after: int | None = None
 ) -> Response:
-    found = views.runs(app.store, job or None, state or None, after)
+    found = status.runs(app.store, job or None, state or None, after)
     return page(request, "runs.html", runs=found, job=job, state=state, states=get_args(RunState))
 
 
 @router.get("/runs/{run_id}")
 def run(request: Request, app: TheApp, run_id: int) -> Response:
-    found = views.run(app.store, run_id)
+    found = status.run(app.store, run_id)
     return page(
         request,
         "run.html",
         run=found,
         slot=found.scheduled_for.astimezone(ZoneInfo(found.zone)),
         summary=differences.summary(app.store, run_id),
-        timeline=views.timeline(app.store, run_id),
+        timeline=status.timeline(app.store, run_id),
     )
 
 
@@ -102,14 +102,14 @@ def run(request: Request, app: TheApp, run_id: int) -> Response:
 def branch(
     request: Request, app: TheApp, run_id: int, parent: int | None = None, after: int | None = None
 ) -> Response:
-    shards = views.tree(app.store, run_id, parent, after)
+    shards = status.tree(app.store, run_id, parent, after)
     return page(request, "branch.html", run_id=run_id, parent=parent, shards=shards)
 
 
 @router.get("/runs/{run_id}/failed-rows")
 def failed_rows(request: Request, app: TheApp, run_id: int, after: int | None = None) -> Response:
-    rows = views.failed_rows(app.store, run_id, after)
-    return page(request, "failed_rows.html", run=views.run(app.store, run_id), rows=rows)
+    rows = status.failed_rows(app.store, run_id, after)
+    return page(request, "failed_rows.html", run=status.run(app.store, run_id), rows=rows)
 
 
 @router.post("/runs/{run_id}/limits")
@@ -129,4 +129,4 @@ def act_on_run(request: Request, app: TheApp, run_id: int, action: actions.RunAc
 
 @router.get("/workers")
 def workers(request: Request, app: TheApp, after: str | None = None) -> Response:
-    return page(request, "workers.html", workers=views.workers(app.store, after))
+    return page(request, "workers.html", workers=status.workers(app.store, after))

@@ -7,11 +7,11 @@ from fastapi.responses import StreamingResponse
 
 from fanfold.app import App
 from fanfold.reconcile import differences
-from fanfold.views.common import PAGE
+from fanfold.status.common import PAGE
 from fanfold.web.actions import TheApp
 from fanfold.web.api import Limit, new_router
 from fanfold.web.rendering import page
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 
 api = new_router()
 pages = APIRouter(include_in_schema=False)

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
-from fanfold import health
 from fanfold.app import App
+from fanfold.hosting import health
 from fanfold.web.application import create_app
 from fanfold.web.guard import HOW_TO_SET_A_TOKEN, checked_token, is_loopback
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 
 log = logging.getLogger("fanfold.web")
 _GRACE_SECONDS = 3

@@ -14,7 +14,7 @@ from pathlib import Path
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        *("fanfold", "fanfold.cli", "fanfold.process", "fanfold_shared.transport.rabbit"),
+        *("fanfold", "fanfold.cli", "fanfold.hosting.process", "fanfold_shared.transport.rabbit"),
         *("psycopg", "pymysql", "sqlalchemy.dialects.postgresql", "alembic.command", "pytest"),
     ]
 )

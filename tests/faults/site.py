@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from fanfold import views
+from fanfold import status
 from tests.chaos.fleet import pid_of
 from tests.pipeline import bank
 from tests.waiting import wait_until
@@ -58,7 +58,7 @@ class Site:
         (self.folder / "go").touch()
 
     def wait_for_reason(self, run, code):
-        wait_until(lambda: code in [reason.code for reason in views.why(self.app.store, run.id)])
+        wait_until(lambda: code in [reason.code for reason in status.why(self.app.store, run.id)])
 
     def assert_exact(self, run, timeout=60):
         run.wait(timeout)

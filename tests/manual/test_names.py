@@ -10,9 +10,9 @@ import typer.main
 import fanfold
 from fanfold import reconcile, testing
 from fanfold.cli import cli
-from fanfold_shared import limits
-from fanfold_shared.jobs import Options
-from fanfold_shared.settings import Settings
+from fanfold_shared.model import limits
+from fanfold_shared.model.jobs import Options
+from fanfold_shared.model.settings import Settings
 from fanfold_shared.sources import definitions
 from tests.manual.pages import PAGES, ROOT, blocks, prose, spans, text_of
 

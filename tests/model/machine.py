@@ -15,22 +15,16 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fanfold import Permanent, Range, Retry
-from fanfold_shared import consumer, lanes
-from fanfold_shared.errors import ClaimLost, Unreachable
-from fanfold_shared.node import Node
-from fanfold_shared.opening import OpenRuns
-from fanfold_shared.store import (
-    catalog,
-    claiming,
-    control,
-    leases,
-    settle,
-    shards,
-    traffic,
-    triggers,
-)
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import ClaimLost, Unreachable
+from fanfold_shared.runtime import consumer
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRuns
+from fanfold_shared.store import leases, registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.shards import Child, Claim, Owner
+from fanfold_shared.store.scheduling import triggers
+from fanfold_shared.store.work import claiming, control, settle, shards, traffic
+from fanfold_shared.store.work.shards import Child, Claim, Owner
 from fanfold_workers import endings
 from fanfold_workers.executor import Executor
 
@@ -112,14 +106,14 @@ class OneRun(RuleBasedStateMachine):
         self.job = job
         self.ledger_engine = app.engine(job.options.writes_to)
         self.doorbells = Doorbells()
-        self.spy = mock.patch.object(settle.aftermath, "of_run", wraps=settle.aftermath.of_run)
+        self.spy = mock.patch.object(settle.on_run_end, "of_run", wraps=settle.on_run_end.of_run)
         self.on_ending = self.spy.start()
         self.store = Store(app.deployment.databases.own, uuid.uuid4().hex, self.doorbells)
         self.nodes = [Node(app.deployment, self.store, {job.name: job}) for _ in range(2)]
         for node in self.nodes:
             node.lanes = LANES
             node.join()
-        stored = catalog.find(self.store, job.name)
+        stored = registry.find(self.store, job.name)
         self.job_id = stored.id
         self.run_id = triggers.trigger(self.store, stored, triggers.Request())
         self.hands = []

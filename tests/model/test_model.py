@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from fanfold_shared.errors import ClaimLost
-from fanfold_shared.store import receipts, shards
+from fanfold_shared.model.errors import ClaimLost
+from fanfold_shared.store.work import receipts, shards
 from tests.model.machine import OneRun, define_job
 
 EXAMPLES = int(os.environ.get("FANFOLD_TEST_MODEL_EXAMPLES", 12))

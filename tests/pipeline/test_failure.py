@@ -10,7 +10,7 @@ import pytest
 import sqlalchemy as sa
 
 from fanfold import Items, Permanent, Range, Retry, RetryAfter, Rows
-from fanfold_shared import limits
+from fanfold_shared.model import limits
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings
 from tests.waiting import wait_until

@@ -4,9 +4,9 @@ import pytest
 
 from fanfold import Range
 from fanfold_dispatcher.planner import SHARD_ROWS
-from fanfold_shared import lanes
-from fanfold_shared.store import claiming, shards
-from fanfold_shared.store.shards import Owner
+from fanfold_shared.model import lanes
+from fanfold_shared.store.work import claiming, shards
+from fanfold_shared.store.work.shards import Owner
 from tests.pipeline import bank
 
 SLOTS = 8

@@ -10,8 +10,8 @@ from sqlalchemy import orm
 
 from fanfold import Items, Range, Rows, UsageError
 from fanfold_shared.sources import Walk
-from fanfold_shared.store import claiming
-from fanfold_shared.store.shards import Owner
+from fanfold_shared.store.work import claiming
+from fanfold_shared.store.work.shards import Owner
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings
 from tests.waiting import wait_until
@@ -351,7 +351,7 @@ def test_what_would_wait_for_ever_is_refused(new_database, make_app):
 def test_slots_that_the_broker_has_lost_connect_again(
     new_database, broker_url, make_app, start_fleet, monkeypatch
 ):
-    monkeypatch.setattr("fanfold_shared.audit._DEAF_SECONDS", 1)
+    monkeypatch.setattr("fanfold_shared.runtime.audit._DEAF_SECONDS", 1)
     app = make_app(new_database("postgres"), broker_url)
     app.job(name="job")(lambda ctx: None)
     consumer = start_fleet(app, threads=1).node.store.transport._consumer

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from fanfold import Broadcast, Range, Rows, UsageError
-from fanfold_shared.store import control
+from fanfold_shared.store.work import control
 from fanfold_workers.task import Task
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings

@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.schedules import Cron, from_spec, in_words, to_spec
 
 ZONES = ["UTC", "Europe/Berlin", "America/Santiago", "Australia/Lord_Howe", "Pacific/Chatham"]

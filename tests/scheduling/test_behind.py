@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fanfold import App, Cron, Every, Permanent
 from fanfold.testing import Clock
 from fanfold_shared.schedules.behind import BUSY, MERGED, MISSED, OVERFLOW, PAUSED, SAME_DAY
-from fanfold_shared.store import timetable
+from fanfold_shared.store.scheduling import timetable
 from tests.scheduling.helpers import (
     DAY,
     HOUR,

@@ -10,11 +10,12 @@ import pytest
 import sqlalchemy as sa
 
 from fanfold import After, Every
-from fanfold.process import Process
+from fanfold.hosting.process import Process
 from fanfold_dispatcher import ticker
-from fanfold_shared.node import Node
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules.behind import ABSENCE_SECONDS, ABSENT
-from fanfold_shared.store import catalog, schema, timetable
+from fanfold_shared.store import registry, schema
+from fanfold_shared.store.scheduling import timetable
 from tests.proxy import Proxy
 from tests.scheduling.helpers import alerts, define, rows
 from tests.waiting import wait_until
@@ -71,7 +72,7 @@ def test_jobs_that_only_a_standby_knows_fire_and_a_locked_job_stops_none(
     define(app, QUICK, "locked")
     start_fleet(app)
     with app.store.change() as change:
-        catalog.lock(change, app.job_row("locked").id)
+        registry.lock(change, app.job_row("locked").id)
         for name in ("job", "custom"):
             wait_until(lambda name=name: len(runs_of(app, name)) >= 4)
             assert_no_slot_lost_or_doubled(runs_of(app, name))
@@ -139,7 +140,7 @@ def test_a_follower_waits_for_its_code_and_an_override_outlives_a_deploy(
     define(new := make_app(database_url), After("job"), "follower", queue="new")
     with worker_of(new):
         assert app.get_run(held.id).wait(60).state == "succeeded"
-    assert catalog.settings_of(app.job_row("follower"))["queue"] == "default"
+    assert registry.settings_of(app.job_row("follower")).queue == "default"
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

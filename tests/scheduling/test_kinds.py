@@ -11,7 +11,8 @@ from fanfold.testing import Clock
 from fanfold_dispatcher import ticker
 from fanfold_shared.schedules import to_spec
 from fanfold_shared.schedules.behind import PAUSED, REMOVED, UNKNOWN
-from fanfold_shared.store import catalog, timetable
+from fanfold_shared.store import registry
+from fanfold_shared.store.scheduling import timetable
 from tests.scheduling.helpers import (
     DAY,
     HOUR,
@@ -224,6 +225,6 @@ def test_slots_owed_by_a_schedule_that_is_gone_leave_a_record(
         clock.jump(3.5 * HOUR)
         deployed = job.definition() | {"schedule": new and to_spec(new)}
         monkeypatch.setattr(type(job), "definition", lambda job: deployed)
-        catalog.register(toy.store, {"job": deployed})
+        registry.register(toy.store, {"job": deployed})
         clock.advance(0)
         assert (times(clock.runs()), records(clock.runs())) == (ran, left_out)

@@ -8,7 +8,8 @@ import sqlalchemy as sa
 
 from fanfold import Cron
 from fanfold_shared.schedules import to_spec
-from fanfold_shared.store import schema, timetable
+from fanfold_shared.store import schema
+from fanfold_shared.store.scheduling import timetable
 from tests.processes import Processes
 from tests.scheduling.helpers import rows
 from tests.waiting import wait_until

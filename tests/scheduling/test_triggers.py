@@ -9,7 +9,8 @@ from sqlalchemy import orm
 
 from fanfold import After, Cron, Every, Permanent, Range, RetryAfter, UsageError
 from fanfold.testing import Clock
-from fanfold_shared.store import backfill, catalog, schema, timetable, triggers
+from fanfold_shared.store import registry, schema
+from fanfold_shared.store.scheduling import backfill, timetable, triggers
 from tests.scheduling.helpers import DAY, START, define, rows, times
 
 NIGHTLY = Cron("0 2 * * *", tz="Asia/Shanghai")
@@ -170,7 +171,7 @@ def test_a_slot_older_than_the_history_needs_rerun(lite):
     define(lite, NIGHTLY)
     job_id = lite.job_row("job").id
     with lite.store.change() as change:
-        catalog.write(change, job_id, forgotten_upto=SLOT)
+        registry.write(change, job_id, forgotten_upto=SLOT)
     with pytest.raises(UsageError, match="older than the job's history"):
         lite.trigger("job", slot=SLOT)
     old, new = plan(lite, "job", "2020-03-01", "2020-03-02")

@@ -3,8 +3,9 @@
 import pytest
 import sqlalchemy as sa
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.sources import Items, Range, Rows, Walk, catalog, describe
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources import Items, Range, Rows, Walk, describe
+from fanfold_shared.sources.sql import catalog
 from tests.sources.world import pk
 
 ROWS = 30_000

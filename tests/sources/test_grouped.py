@@ -3,9 +3,10 @@
 import pytest
 import sqlalchemy as sa
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.sources import Rows, Walk, catalog
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources import Rows, Walk
 from fanfold_shared.sources.positions import Frame, Step, encode
+from fanfold_shared.sources.sql import catalog
 from tests.sources.world import hit, marked, pk
 
 

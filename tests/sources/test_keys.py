@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql
 
 from fanfold import Retry
-from fanfold_shared import codec
-from fanfold_shared.errors import OtherShape, UsageError
+from fanfold_shared.model import codec
+from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources import Range, Rows, Walk, describe
 from tests.sources.world import ids, pk
 

@@ -6,8 +6,8 @@ from uuid import UUID
 import pytest
 import sqlalchemy as sa
 
-from fanfold_shared import codec
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model import codec
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import BadParent, Broadcast, Items, Range, Rows, Walk, describe
 from tests.sources.world import World
 

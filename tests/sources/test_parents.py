@@ -4,7 +4,7 @@ import pytest
 import sqlalchemy as sa
 
 from fanfold import Retry
-from fanfold_shared.errors import Unreachable
+from fanfold_shared.model.errors import Unreachable
 from fanfold_shared.sources import BadParent, Range, Rows
 from tests.sources.world import pk
 

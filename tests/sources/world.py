@@ -10,6 +10,8 @@ from fanfold_shared.sources import Walk
 
 
 class Transaction(ExitStack):
+    locks_rows = False
+
     def __init__(self, world, writes=True):
         super().__init__()
         self.world, self.writes, self.connection, self.session = world, writes, None, None

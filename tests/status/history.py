@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import sqlalchemy as sa
 
 from fanfold_shared.sources.positions import Frame, Step, encode
-from fanfold_shared.store import catalog
+from fanfold_shared.store import registry
 from fanfold_shared.store.schema import runs, shards
 
 DAY = 86_400
@@ -15,12 +15,12 @@ _POSITION = encode((Step(Frame("Rows(holdings)", ("user_id", "id"), [10**9]), (4
 
 def register(app):
     definitions = {name: job.definition() for name, job in app.deployment.jobs.items()}
-    catalog.register(app.store, definitions)
+    registry.register(app.store, definitions)
 
 
 def add_runs(app, job, times, *, scheduled=True, **values):
     """One run for each of these seconds since 1970, by default a success. Returns their ids."""
-    job_id = catalog.require(app.store, job).id
+    job_id = registry.require(app.store, job).id
     rows = []
     for at in times:
         slot = datetime.fromtimestamp(at, UTC)

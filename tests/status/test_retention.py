@@ -5,11 +5,11 @@ from decimal import Decimal
 import pytest
 import sqlalchemy as sa
 
-from fanfold import Cron, Every, Items, Permanent, Range, metrics, views
-from fanfold.process import Process
+from fanfold import Cron, Every, Items, Permanent, Range, metrics, status
+from fanfold.hosting.process import Process
 from fanfold_dispatcher.cleaner import Cleaner
-from fanfold_shared.errors import UsageError
-from fanfold_shared.store import catalog, reconciling, retention
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.store import reconciling, registry, retention
 from tests.status import history
 from tests.waiting import wait_until
 
@@ -25,7 +25,7 @@ def clean(app):
 
 
 def run_ids(app, job):
-    return sorted(run.id for run in views.runs(app.store, job=job).items)
+    return sorted(run.id for run in status.runs(app.store, job=job).items)
 
 
 def fields(run):
@@ -63,8 +63,8 @@ def test_totals_stay_right_after_every_batch_and_live_runs_are_left_alone(app, m
             old.retry()
     left = [history.count(app.engine(), table) for table in ("shards", "items", "alerts")]
     assert left == [1, 0, 0]
-    assert views.run(app.store, old.id).is_pruned
-    assert views.tree(app.store, live.id).items
+    assert status.run(app.store, old.id).is_pruned
+    assert status.tree(app.store, live.id).items
     assert app.trigger("pay", key="once").id == old.id
 
 
@@ -157,4 +157,4 @@ def test_differences_go_in_batches_and_so_does_the_job_of_a_command(app, monkeyp
     assert history.count(app.engine(), "differences") == 2
     clean(app)
     assert history.count(app.engine(), "differences") == 0
-    assert (run_ids(app, "daily"), catalog.find(app.store, once)) == ([kept.id], None)
+    assert (run_ids(app, "daily"), registry.find(app.store, once)) == ([kept.id], None)

@@ -5,10 +5,10 @@ import pytest
 import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
-from fanfold import Cron, Permanent, Range, metrics, scale, views
-from fanfold.views import of_shards
-from fanfold_shared.errors import UsageError
-from fanfold_shared.limits import without_passwords
+from fanfold import Cron, Permanent, Range, metrics, scale, status
+from fanfold.status import of_shards
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.limits import without_passwords
 from tests.status import history
 from tests.waiting import wait_until
 
@@ -22,7 +22,7 @@ def scraped(app):
 
 
 def walk_tree(store, run_id, parent_id=None, after=None):
-    page = views.tree(store, run_id, parent_id, after, limit=2)
+    page = status.tree(store, run_id, parent_id, after, limit=2)
     for shard in page.items:
         yield shard
         if shard.children:
@@ -40,15 +40,15 @@ def test_every_view_agrees_with_the_run(app):
             ctx.add("paid", Decimal("0.10"))
 
     run, store = app.run("pay"), app.store
-    seen = views.run(store, run.id)
+    seen = status.run(store, run.id)
     for field in ("id", "state", "items_done", "items_failed", "counters"):
         assert getattr(seen, field) == getattr(run, field)
     assert (seen.items_done, seen.items_failed, seen.progress, seen.why) == (297, 3, 1, [])
     assert sum(level.items_done for level in seen.levels) == 297
-    assert "s3cret" not in seen.model_dump_json() + views.overview(store).model_dump_json()
+    assert "s3cret" not in seen.model_dump_json() + status.overview(store).model_dump_json()
 
-    first = views.failed_rows(store, run.id, limit=2)
-    rest = views.failed_rows(store, run.id, first.next)
+    first = status.failed_rows(store, run.id, limit=2)
+    rest = status.failed_rows(store, run.id, first.next)
     assert sorted(row.key for row in first.items + rest.items) == ["170", "7", "70"]
     assert rest.next is None
     assert "raise Permanent" in rest.items[0].traceback
@@ -56,14 +56,14 @@ def test_every_view_agrees_with_the_run(app):
     tree = list(walk_tree(store, run.id))
     assert len(tree) == sum(level.shards for level in seen.levels)
     assert sum(shard.items_done for shard in tree) == 297
-    timeline = views.timeline(store, run.id)
+    timeline = status.timeline(store, run.id)
     assert sum(track.items_done for track in timeline.tracks) == 297
     assert 0 < timeline.utilization <= timeline.evenness <= 1
 
-    overview = views.overview(store)
+    overview = status.overview(store)
     assert [each.id for each in overview.recent] == [run.id]
     assert [alert.kind for alert in overview.alerts] == ["failed"]
-    assert views.runs(store, job="pay", state="failed").items[0].items_failed == 3
+    assert status.runs(store, job="pay", state="failed").items[0].items_failed == 3
     assert scraped(app)["runs_ended_last_hour", "pay", "failed"] == 1
 
 
@@ -75,19 +75,19 @@ def test_jobs_and_runs_come_in_pages(app):
     history.add_runs(app, "close", [26 * history.DAY], state="failed")
     store = app.store
 
-    first = views.jobs(store, limit=2)
-    (close,) = views.jobs(store, after=first.next).items
+    first = status.jobs(store, limit=2)
+    (close,) = status.jobs(store, after=first.next).items
     assert close.schedule == "at 02:00 every day (UTC)"
     assert close.last_success_at.timestamp() == 25 * history.DAY + 60
     assert [(run.state, run.seconds) for run in close.history[:2]] == [
         ("failed", 60),
         ("succeeded", 60),
     ]
-    assert (len(close.history), len(views.job(store, "close").history)) == (20, 26)
-    assert [job.name for job in views.jobs(store, search="A_").items] == ["a_b"]
+    assert (len(close.history), len(status.job(store, "close").history)) == (20, 26)
+    assert [job.name for job in status.jobs(store, search="A_").items] == ["a_b"]
 
-    page = views.runs(store, state="succeeded", limit=20)
-    more = views.runs(store, state="succeeded", after=page.next)
+    page = status.runs(store, state="succeeded", limit=20)
+    more = status.runs(store, state="succeeded", after=page.next)
     assert [run.id for run in page.items + more.items] == ids[::-1]
     assert scraped(app)["last_success_timestamp_seconds", "close"] == 25 * history.DAY + 60
 
@@ -97,7 +97,7 @@ def test_a_big_runs_timeline_is_merged_and_loses_nothing(app):
     history.register(app)
     (run_id,) = history.add_runs(app, "big", [history.DAY])
     history.add_shards(app, [run_id], 4_000)
-    timeline = views.timeline(app.store, run_id)
+    timeline = status.timeline(app.store, run_id)
     spans = [span for track in timeline.tracks for span in track.spans]
     assert timeline.is_merged and len(spans) <= of_shards.MOST_SPANS + timeline.slots
     assert sum(span.shards for span in spans) == timeline.shards == 4_000
@@ -115,11 +115,11 @@ def test_a_live_run_shows_its_pace_its_slots_and_its_splits(one_app, start_fleet
     fleet = start_fleet(app, threads=2)
     run = app.trigger("slow")
     seen = wait_until(
-        lambda: (now := views.run(store, run.id)).seconds_left and now.slowest and now
+        lambda: (now := status.run(store, run.id)).seconds_left and now.slowest and now
     )
     assert 0 < seen.rate <= 200 and seen.seconds_left >= 400
     assert seen.slowest[0].host == fleet.node.host
-    (worker,) = views.workers(store).items
+    (worker,) = status.workers(store).items
     assert worker.queues == {"default": 2}
     wait_until(lambda: scraped(app)["busy_slots", "default"] == 2 and scraped(app)["leader",])
     # At 10 ms a row, 100,000 rows are 1,000 s of work, although only two shards are in the window.
@@ -132,12 +132,12 @@ def test_a_live_run_shows_its_pace_its_slots_and_its_splits(one_app, start_fleet
 @pytest.mark.parametrize(
     "view",
     [
-        lambda store: views.run(store, 5),
-        lambda store: views.timeline(store, 2**70),
-        lambda store: views.runs(store, state="sucess"),
-        lambda store: views.runs(store, after=2**70),
-        lambda store: views.runs(store, job="nope"),
-        lambda store: views.jobs(store, limit=0),
+        lambda store: status.run(store, 5),
+        lambda store: status.timeline(store, 2**70),
+        lambda store: status.runs(store, state="sucess"),
+        lambda store: status.runs(store, after=2**70),
+        lambda store: status.runs(store, job="nope"),
+        lambda store: status.jobs(store, limit=0),
         lambda store: scale.replicas(store, slots_per_replica=0),
     ],
 )
@@ -185,9 +185,9 @@ def test_no_view_reads_old_shards_or_runs(one_app):
 
     app.engine().dispose()  # so that one connection does all that follows
     before = wait_until(lambda: rows_read())
-    for view in (views.overview, views.jobs, views.runs, metrics.exposition, scale.replicas):
+    for view in (status.overview, status.jobs, status.runs, metrics.exposition, scale.replicas):
         view(store)
-    for view in (views.run, views.tree, views.timeline, views.failed_rows):
+    for view in (status.run, status.tree, status.timeline, status.failed_rows):
         view(store, run.id)
         view(store, first[0])
     assert 0 < rows_read() - before < 1_000

@@ -4,13 +4,13 @@ from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
-from fanfold import Items, Range, Retry, views
+from fanfold import Items, Range, Retry, status
 from tests.waiting import wait_until
 
 
 def reason(app, run, code):
     def found():
-        return next((each for each in views.why(app.store, run.id) if each.code == code), None)
+        return next((each for each in status.why(app.store, run.id) if each.code == code), None)
 
     return wait_until(found, timeout=20)
 
@@ -22,13 +22,16 @@ def nothing(batch, ctx):
 def test_each_missing_role_is_named_until_it_starts(app, start_fleet):
     app.job(name="mail", over=Range(0, 10), queue="slow")(nothing)
     run = app.trigger("mail")
-    assert [each.code for each in views.why(app.store, run.id)] == ["no_planner"]
-    assert [each.code for each in views.overview(app.store).problems] == ["no_ticker", "no_planner"]
+    assert [each.code for each in status.why(app.store, run.id)] == ["no_planner"]
+    assert [each.code for each in status.overview(app.store).problems] == [
+        "no_ticker",
+        "no_planner",
+    ]
     start_fleet(app)
     assert "fanfold worker --queue slow" in reason(app, run, "no_worker").cure
     start_fleet(app, queues=["slow"], ticker=False, planner=False)
     assert run.wait(30).state == "succeeded"
-    assert views.why(app.store, run.id) == []
+    assert status.why(app.store, run.id) == []
 
 
 def test_waiting_behind_a_paused_run_is_a_fault(one_app):
@@ -44,7 +47,7 @@ def test_waiting_behind_a_paused_run_is_a_fault(one_app):
 def test_a_later_start_needs_a_ticker(one_app):
     one_app.job(name="job")(lambda ctx: None)
     run = one_app.trigger("job", at=datetime.now(UTC) + timedelta(hours=1))
-    assert [each.code for each in views.why(one_app.store, run.id)] == ["no_ticker", "start_time"]
+    assert [each.code for each in status.why(one_app.store, run.id)] == ["no_ticker", "start_time"]
 
 
 def test_workers_with_other_code(one_app, make_app, start_fleet):
@@ -93,7 +96,7 @@ def test_a_stuck_handler_shows_its_row_host_and_stack(one_app, start_fleet, gate
     stuck = reason(one_app, run, "stuck")
     assert "at row 97" in stuck.message and fleet.node.id in stuck.message
     assert "call_the_bank" in stuck.stack
-    assert views.run(one_app.store, run.id).slowest[0].checkpoint_age > 3
+    assert status.run(one_app.store, run.id).slowest[0].checkpoint_age > 3
     assert not reason(one_app, one_app.trigger("next"), "busy").is_fault
 
 
@@ -101,13 +104,13 @@ def test_a_silent_process(one_app, start_fleet, gate):
     one_app.job(name="job")(lambda ctx: gate.wait())
     fleet = start_fleet(one_app, ticker=False)
     run = one_app.trigger("job")
-    wait_until(lambda: views.run(one_app.store, run.id).slowest)
+    wait_until(lambda: status.run(one_app.store, run.id).slowest)
     fleet.node.lease.stop()
     fleet.node.lease.join(10)
     with one_app.engine().begin() as connection:
         connection.execute(sa.text("UPDATE fanfold_nodes SET seen_at = seen_at - 60"))
-    assert [each.code for each in views.why(one_app.store, run.id)] == ["silent_node", "no_ticker"]
-    assert views.workers(one_app.store).items[0].is_silent
+    assert [each.code for each in status.why(one_app.store, run.id)] == ["silent_node", "no_ticker"]
+    assert status.workers(one_app.store).items[0].is_silent
 
 
 def test_an_unreachable_broker(make_app, new_database, start_fleet, closed_port):

@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.transport.rabbit import RabbitTransport
 from fanfold_shared.transport.rabbit_publisher import MOST_WAITING
 from fanfold_shared.transport.rabbit_urls import parse_hosts

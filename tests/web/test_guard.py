@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from fanfold import web
 from fanfold.web import guard
 from fanfold.web.application import BODY_BYTES
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from tests.web.conftest import AS_PAGE, TOKEN, client_of, free_port
 
 BEARER = {"authorization": f"Bearer {TOKEN}"}

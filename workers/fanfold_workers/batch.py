@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from sqlalchemy import ColumnElement
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import Page
 
 

@@ -16,8 +16,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.engine import ExceptionContext
 
-from fanfold_shared.errors import ClaimLost, UsageError
-from fanfold_shared.sql.faults import MYSQL_ROLLED_BACK, mysql_code
+from fanfold_shared.db.faults import MYSQL_ROLLED_BACK, mysql_code
+from fanfold_shared.model.errors import ClaimLost, UsageError
 from fanfold_workers import statements
 
 

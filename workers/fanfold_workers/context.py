@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import TYPE_CHECKING, Any
 
-from fanfold_shared import codec, counters
-from fanfold_shared.counters import Amount, Counters
-from fanfold_shared.errors import UsageError
-from fanfold_shared.opening import RunContext, RunFacts
+from fanfold_shared.model import codec, counters
+from fanfold_shared.model.counters import Amount, Counters
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.runtime.run_cache import RunContext, RunFacts
 from fanfold_shared.sources import Page
-from fanfold_shared.store.shards import Claim
+from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.transaction import BatchTransaction
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class Context(RunContext):
         A plain job or a hook passes nothing, or a name for each of its effects.
         """
         row = self._claim.row
-        is_one_call = row.kind != "work" or self._claim.settings["plain"]
+        is_one_call = row.kind != "work" or self._claim.settings.plain
         if is_one_call:
             identity = "" if item is _WHOLE_CALL else codec.dumps(item)
         elif item is _WHOLE_CALL:

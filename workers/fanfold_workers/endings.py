@@ -3,15 +3,15 @@
 import logging
 from typing import NamedTuple
 
-from fanfold_shared import limits
-from fanfold_shared.consumer import about, leave, persistently, release
-from fanfold_shared.node import Node
-from fanfold_shared.retry import Permanent, Retry
+from fanfold_shared.model import limits
+from fanfold_shared.model.retry import Permanent, Retry
+from fanfold_shared.runtime.consumer import about, leave, persistently, release
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.sources import Piece, Position, Walk
-from fanfold_shared.store import claiming, holding, settle, shards
-from fanfold_shared.store.catalog import LockedJob
 from fanfold_shared.store.core import Change
-from fanfold_shared.store.shards import Child, Claim
+from fanfold_shared.store.registry import LockedJob
+from fanfold_shared.store.work import claiming, outages, settle, shards
+from fanfold_shared.store.work.shards import Child, Claim
 from fanfold_workers import failure
 
 log = logging.getLogger("fanfold")
@@ -92,7 +92,7 @@ def isolate(
             failed_at=(first_failed_at or job.now) if may_be_outage else None,
         )
         if may_be_outage:
-            holding.after_failure(change, job, claim.row.run_id, failure.is_from_network(error))
+            outages.after_failure(change, job, claim.row.run_id, failure.is_from_network(error))
 
     leave(node, claim, write)
 

@@ -7,15 +7,15 @@ import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from typing import Literal
 
-from fanfold_shared import counters
-from fanfold_shared.counters import Counters
-from fanfold_shared.errors import ClaimLost, OtherShape, UsageError
-from fanfold_shared.node import Node
-from fanfold_shared.opening import ONE_CALL, OpenRun
+from fanfold_shared.db.database import Database
+from fanfold_shared.model import counters
+from fanfold_shared.model.counters import Counters
+from fanfold_shared.model.errors import ClaimLost, OtherShape, UsageError
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import ONE_CALL, OpenRun
 from fanfold_shared.sources import Page
-from fanfold_shared.sql.database import Database
-from fanfold_shared.store import control, receipts, shards
-from fanfold_shared.store.shards import Claim, Progress
+from fanfold_shared.store.work import control, receipts, shards
+from fanfold_shared.store.work.shards import Claim, Progress
 from fanfold_workers.batch import Reading
 from fanfold_workers.context import Context
 from fanfold_workers.transaction import BatchTransaction
@@ -90,7 +90,7 @@ class Executor:
         self._is_hook = claim.row.kind != "work"
         self._writes_to = run.job.options.writes_to
         if self._is_hook:
-            known = (*claim.settings["hooks"], *(claim.row.hooks or ()))
+            known = (*claim.settings.hooks, *(claim.row.hooks or ()))
             is_wanted = claim.row.kind in known and not claim.row.home
             if is_wanted and not run.job.hooks[claim.row.kind]:
                 raise OtherShape(f"its code has no on_{claim.row.kind} hook")

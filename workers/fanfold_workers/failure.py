@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fanfold_shared.limits import BATCH_ROWS
-from fanfold_shared.retry import Permanent, Retry
+from fanfold_shared.model.limits import BATCH_ROWS
+from fanfold_shared.model.retry import Permanent, Retry
 
 # The most rows in a batch, by how many of the shard's owners have died.
 _ROWS_AFTER_CRASHES = (BATCH_ROWS, 512, 24, 1)

@@ -3,15 +3,15 @@
 import logging
 import threading
 
-from fanfold_shared import limits
-from fanfold_shared.consumer import about
-from fanfold_shared.errors import ClaimLost, OtherShape, UsageError
-from fanfold_shared.node import Node
-from fanfold_shared.opening import OpenRun
-from fanfold_shared.retry import RetryAfter
+from fanfold_shared.db.faults import is_refusal, is_transient
+from fanfold_shared.model import limits
+from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
+from fanfold_shared.model.retry import RetryAfter
+from fanfold_shared.runtime.consumer import about
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRun
 from fanfold_shared.sources import BadParent, Walk, describe
-from fanfold_shared.sql.faults import is_refusal, is_transient
-from fanfold_shared.store.shards import Claim
+from fanfold_shared.store.work.shards import Claim
 from fanfold_workers import endings, failure
 from fanfold_workers.endings import Culprit
 from fanfold_workers.executor import Interrupted, Step
@@ -48,7 +48,7 @@ class Narrowing:
         elif isinstance(error, BadParent):
             culprit = Culprit(error.position, 1, error.label, error.position == claim.upto)
             self._isolate(culprit, error.__cause__ or error)
-        elif isinstance(error, ClaimLost | OtherShape | UsageError):
+        elif isinstance(error, ClaimLost | OtherShape | Postponed | UsageError):
             raise error
         elif is_transient(error) or (step.may_have_committed and not is_refusal(error)):
             raise error  # what the tables hold is unknown, so the shard is read again

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from fanfold_shared.limits import BATCH_ROWS
+from fanfold_shared.model.limits import BATCH_ROWS
 
 BATCH_SECONDS = 0.5
 _GROWTH = 32

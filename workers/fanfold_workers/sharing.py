@@ -2,10 +2,10 @@
 
 import time
 
-from fanfold_shared.node import Node
+from fanfold_shared.runtime.node import Node
 from fanfold_shared.sources import Position, Walk
-from fanfold_shared.store import settle, shards
-from fanfold_shared.store.shards import Child, Claim
+from fanfold_shared.store.work import settle, shards
+from fanfold_shared.store.work.shards import Child, Claim
 from fanfold_workers import pacing
 from fanfold_workers.executor import Step
 from fanfold_workers.habits import Habits
@@ -92,7 +92,7 @@ def give_away(
     at = reading.page.position(reading.rows)
     if gauge.is_past_estimate(step):
         rows_left = max(sum(piece.rows for piece in walk.cut(at, claim.upto, _COUNTED_ROWS, 1)), 1)
-    slots = node.store.fleet().slots(claim.work_lane)
+    slots = node.store.fleet().threads(claim.work_lane)
     waves = pacing.waves(rows_left, gauge.row_seconds, idle, slots)
     children = _pieces(walk, at, claim.upto, rows_left, waves)
     size = done_before + reading.rows

@@ -3,19 +3,19 @@
 import threading
 import time
 
-from fanfold_shared import limits
-from fanfold_shared.node import Node
-from fanfold_shared.opening import OpenRun
-from fanfold_shared.retry import RetryAfter
-from fanfold_shared.sql.faults import is_transient
-from fanfold_shared.store import control, holding, shards
-from fanfold_shared.store.shards import Claim
-from fanfold_workers import endings, failure, pacing, sharing, trials
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import limits
+from fanfold_shared.model.retry import RetryAfter
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRun
+from fanfold_shared.store.work import control, outages, shards
+from fanfold_shared.store.work.shards import Claim
+from fanfold_workers import crash_isolation, endings, failure, pacing, sharing
 from fanfold_workers.executor import Executor, Step
 from fanfold_workers.habits import Habits
-from fanfold_workers.metering import Meter
 from fanfold_workers.narrowing import Narrowing
 from fanfold_workers.runner import Runner
+from fanfold_workers.throttle import Throttle
 
 _GLANCE_SECONDS = 0.25
 
@@ -43,8 +43,8 @@ class Task:
         self._woken = threading.Event()
         self._executor = Executor(node, run, claim, self._stopping.is_set)
         self._narrowing = Narrowing(node, run, claim, self._executor.walk, self._leaving)
-        rate = claim.row.kind == "work" and (claim.row.rate or claim.settings["rate"])
-        self._meter = Meter(node, claim, habits, rate, self._leaving) if rate else None
+        rate = claim.row.kind == "work" and (claim.row.rate or claim.settings.rate)
+        self._meter = Throttle(node, claim, habits, rate, self._leaving) if rate else None
 
     # What other threads ask of it.
 
@@ -141,7 +141,7 @@ class Task:
         is_suspect = claim.crashes >= failure.CRASHES_TO_SUSPECT
         chances = failure.TRIALS_TO_CONVICT - claim.trials
         is_last_chance = is_suspect and chances == 1
-        with trials.OF_THIS_PROCESS.take(
+        with crash_isolation.OF_THIS_PROCESS.take(
             is_suspect=is_suspect, is_last_chance=is_last_chance
         ) as go:
             if not go:
@@ -218,7 +218,7 @@ class Task:
             return
         rows = step.reading.rows
         if self.claim.row.held_since and self.claim.progress.done == self.claim.row.done + rows:
-            holding.lift(self._node.store, self.claim)
+            outages.lift(self._node.store, self.claim)
         self._narrowing.after_success(rows)
         if not self._is_one_call:
             habits, seconds = self._habits, step.busy_for()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Transaction
 
-from fanfold_shared.errors import ClaimLost
-from fanfold_shared.sql.database import Database, Databases
+from fanfold_shared.db.database import Database, Databases
+from fanfold_shared.model.errors import ClaimLost
 from fanfold_workers.connection import BatchConnection, RolledBack
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ class BatchTransaction:
     def __init__(self, databases: Databases, writes_to: str | None) -> None:
         self._databases = databases
         self._writes_to = writes_to
+        self.locks_rows = False
         self._database: Database | None = None
         self._connection: BatchConnection | None = None
         self._transaction: Transaction | None = None

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from fanfold_shared import limits
-from fanfold_shared.consumer import Slots
-from fanfold_shared.node import Node
-from fanfold_shared.opening import OpenRun, OpenRuns
-from fanfold_shared.store.shards import Claim
+from fanfold_shared.model import limits
+from fanfold_shared.runtime.consumer import Consumer
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
+from fanfold_shared.store.work.shards import Claim
+from fanfold_workers.balancer import Balancer
 from fanfold_workers.habits import Habits
-from fanfold_workers.lookout import Lookout
 from fanfold_workers.runner import Runner
 from fanfold_workers.task import Task
 
@@ -28,8 +28,8 @@ class Worker:
         self._habits: WeakKeyDictionary[OpenRun, Habits] = WeakKeyDictionary()
         self._latest_habits: dict[str, Habits] = {}  # by job
         self._remembering = threading.Lock()
-        self.lookout = Lookout(node, self._tasks)
-        self.slots = [Slots(node, lane, n, self._work) for lane, n in threads_by_lane.items()]
+        self.balancer = Balancer(node, self._tasks)
+        self.slots = [Consumer(node, lane, n, self._work) for lane, n in threads_by_lane.items()]
         node.activity = self._activity
 
     def stop(self) -> None:
@@ -45,7 +45,7 @@ class Worker:
         runner = self._runners[claim.owner.slot]
         run = self._runs.open(claim)
         task = Task(self._node, run, self._habits_for(run), runner, claim)
-        self.lookout.admit(task)
+        self.balancer.admit(task)
         try:
             if self._node.stopping.is_set():
                 task.ask_to_leave(stopping=True)

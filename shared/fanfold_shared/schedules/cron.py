@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta, tzinfo
 from typing import Never
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.schedules import dialects, zones
 from fanfold_shared.schedules.options import Holidays, read_holidays, refuse_misspelt
 from fanfold_shared.schedules.pattern import SEARCH_YEARS, Pattern, end_of

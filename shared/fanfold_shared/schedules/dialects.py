@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TypeVar
 
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.pattern import LAST, MonthDay, NthWeekday, Pattern
 from fanfold_shared.schedules.words import MONTHS, WEEKDAYS, describe
 

@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from typing import Literal, Never, Protocol
 
-from fanfold_shared.durations import Duration
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.durations import Duration
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.schedules.cron import Cron
 from fanfold_shared.schedules.options import length_of, refuse_misspelt
 from fanfold_shared.schedules.zones import in_utc

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from datetime import date, datetime
 
-from fanfold_shared.durations import Duration, to_seconds
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.durations import Duration, to_seconds
+from fanfold_shared.model.errors import UsageError, unknown
 
 Holidays = Container[date] | Iterable[date | str] | Callable[[date], bool]
 

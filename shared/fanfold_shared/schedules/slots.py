@@ -5,7 +5,7 @@ from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from itertools import islice, takewhile
 from typing import Any, overload
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.schedules.cron import Cron
 from fanfold_shared.schedules.kinds import After, Delay, Every, Schedule, Timetable, following
 

@@ -7,7 +7,7 @@ from datetime import tzinfo
 from functools import lru_cache
 from typing import Any
 
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.cron import Cron
 from fanfold_shared.schedules.kinds import After, Delay, Every, Schedule, check
 from fanfold_shared.schedules.words import UNIT_SECONDS, counted, describe, duration

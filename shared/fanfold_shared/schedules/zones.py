@@ -5,7 +5,7 @@ from bisect import bisect_left
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
-from fanfold_shared.errors import UsageError, unknown
+from fanfold_shared.model.errors import UsageError, unknown
 
 _FIXED_OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(1[0-8]|0?[0-9])(?::?([0-5][0-9]))?")
 # This name means another zone on each machine, so two tickers could disagree.

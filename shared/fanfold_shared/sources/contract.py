@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sqlalchemy import ColumnElement, Connection
 
+from fanfold_shared.sources.snapshot import Snapshot
+
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
@@ -52,6 +54,12 @@ class Page(Protocol):
     def where(self, count: int) -> ColumnElement[bool]:
         """The condition that matches exactly the first `count` items."""
 
+    def snapshot(self) -> Snapshot | None:
+        """Of the items, if they are rows of a database. Take it before a handler sees them."""
+
+    def parent_snapshots(self) -> list[Snapshot]:
+        """The same for each parent that is a row."""
+
     def identity(self, item: Any) -> str:
         """Text that names an item and its parents, whatever the run, shard or `by`."""
 
@@ -61,6 +69,10 @@ class Page(Protocol):
 
 class BatchTransaction(Protocol):
     """Where a walk reads rows that must be locked, or that the handler may change as objects."""
+
+    @property
+    def locks_rows(self) -> bool:
+        """Whether to read as under `lock=True` where that is possible, after a conflict."""
 
     def writes_to(self, db: str | None) -> bool:
         """Whether a batch read from this database is also committed there."""

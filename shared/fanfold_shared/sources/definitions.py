@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.sources import selects
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.sql import selects
 
 MAX_LEVELS = 8
 MAX_ITEMS = 1_000_000

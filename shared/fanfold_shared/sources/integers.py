@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement
 
-from fanfold_shared import codec
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model import codec
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.contract import BatchTransaction, Surroundings
 from fanfold_shared.sources.definitions import Items, Range, Source, check_item_count
 from fanfold_shared.sources.level import Reach, Survey
@@ -77,6 +77,9 @@ class IntegerStretch:
 
     def label(self, index: int) -> str:
         return shown(self._original(index))
+
+    def snapshot(self, part: slice) -> None:
+        return None
 
     def where(self, count: int) -> ColumnElement[bool]:
         raise UsageError(

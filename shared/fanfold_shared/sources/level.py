@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement
 
 from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key
+from fanfold_shared.sources.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,9 @@ class Stretch(Protocol):
     def label(self, index: int) -> str: ...
 
     def where(self, count: int) -> ColumnElement[bool]: ...
+
+    def snapshot(self, part: slice) -> Snapshot | None:
+        """Of these items, or None if no other writer can change them."""
 
 
 class Reach(NamedTuple):

@@ -6,7 +6,7 @@ A shorter path, or a prefix of a key, lies past everything under it.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fanfold_shared import codec
+from fanfold_shared.model import codec
 from fanfold_shared.sources.contract import Position
 
 Key = tuple[Any, ...]

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from fanfold_shared.errors import OtherShape, UsageError
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources import integers
 from fanfold_shared.sources.contract import BadParent
 from fanfold_shared.sources.definitions import Broadcast, Items, Range, Rows, Source, check_depth
 from fanfold_shared.sources.level import Level, Stretch
 from fanfold_shared.sources.positions import Frame, Key, Path, Step, describe_key, encode, first_key
-from fanfold_shared.sources.rows import RowsLevel
-from fanfold_shared.sources.tables import Tables
-from fanfold_shared.sql.faults import is_transient
+from fanfold_shared.sources.sql.rows import RowsLevel
+from fanfold_shared.sources.sql.tables import Tables
 
 
 class Parent(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import cutting, integers
 from fanfold_shared.sources.contract import (
     BadParent,
@@ -21,8 +21,9 @@ from fanfold_shared.sources.contract import (
 from fanfold_shared.sources.definitions import Items, Rows, Source
 from fanfold_shared.sources.level import Stretch, Survey
 from fanfold_shared.sources.positions import Frame, Path, Step, decode, encode, first_key
-from fanfold_shared.sources.rows import RowsLevel
-from fanfold_shared.sources.tables import Tables
+from fanfold_shared.sources.snapshot import Snapshot
+from fanfold_shared.sources.sql.rows import RowsLevel
+from fanfold_shared.sources.sql.tables import Tables
 from fanfold_shared.sources.tree import Node, labels
 
 PARENTS_PER_PAGE = 256
@@ -176,6 +177,14 @@ class _Page:
     def where(self, count: int) -> sa.ColumnElement[bool]:
         return self._stretch.where(count)
 
+    def snapshot(self) -> Snapshot | None:
+        return self._stretch.snapshot(slice(None))
+
+    def parent_snapshots(self) -> list[Snapshot]:
+        above = self._node.above
+        snapshots = (each.stretch.snapshot(slice(each.place, each.place + 1)) for each in above)
+        return [snapshot for snapshot in snapshots if snapshot]
+
     @cached_property
     def _places(self) -> dict[int, int]:
         return {id(item): place for place, item in enumerate(self.items)}
@@ -213,6 +222,12 @@ class _EmptyPage:
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
         return sa.false()
+
+    def snapshot(self) -> None:
+        return None
+
+    def parent_snapshots(self) -> list[Snapshot]:
+        return []
 
     def identity(self, item: Any) -> str:
         raise _stranger()

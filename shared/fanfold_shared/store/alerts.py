@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from sqlalchemy import bindparam, insert, select, update
 
-from fanfold_shared import limits
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
+from fanfold_shared.model import limits
 from fanfold_shared.store.core import WAKE, Change, Record, Store
 from fanfold_shared.store.schema import alerts
 

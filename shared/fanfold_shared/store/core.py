@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, bindparam, select
 
-from fanfold_shared.sql.clock import NOW
-from fanfold_shared.sql.database import Database
+from fanfold_shared.db.clock import NOW
+from fanfold_shared.db.database import Database
 from fanfold_shared.store import migrate
 from fanfold_shared.store.schema import nodes
 from fanfold_shared.transport.contract import Transport
@@ -38,7 +38,7 @@ class Fleet(NamedTuple):
 
     lanes: dict[str, dict[str, int]]
 
-    def slots(self, lane: str) -> int:
+    def threads(self, lane: str) -> int:
         return sum(served.get(lane, 0) for served in self.lanes.values())
 
     def serving(self, lane: str) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, exc, insert, or_, select, update
 
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
 from fanfold_shared.store.core import (
     NODES,
     RESIGNED,

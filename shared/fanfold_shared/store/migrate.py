@@ -7,9 +7,9 @@ from pathlib import Path
 
 from sqlalchemy import Connection, exc, inspect, text
 
-from fanfold_shared.errors import UsageError
-from fanfold_shared.sql.database import Database
-from fanfold_shared.sql.faults import is_from_demoted_server, is_transient
+from fanfold_shared.db.database import Database
+from fanfold_shared.db.faults import is_from_demoted_server, is_transient
+from fanfold_shared.model.errors import UsageError
 
 VERSION_TABLE = "fanfold_version"
 _SCRIPTS = Path(__file__).parent / "migrations"

@@ -10,13 +10,14 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import ColumnElement, delete, exists, inspect, select, update
 
-from fanfold_shared import counters
-from fanfold_shared.sql.database import Database
-from fanfold_shared.store import catalog, reconciling, settle
-from fanfold_shared.store.catalog import LockedJob
+from fanfold_shared.db.database import Database
+from fanfold_shared.model import counters
+from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import alerts, chunks, jobs, receipts, runs, shards
+from fanfold_shared.store.work import settle
 
 RUNS_PER_BATCH = 100
 ROWS_PER_BATCH = 1_000
@@ -35,7 +36,7 @@ def mark(store: Store, cutoff: float) -> int:
     for job_id, own in _by_job(found).items():
         with store.change() as change:
             # Asked again under the job's lock, which a retry takes too.
-            if catalog.try_lock(change, job_id):
+            if registry.try_lock(change, job_id):
                 _mark(change, runs.c.id.in_(_ids(own)), *is_old)
     return len(found)
 
@@ -118,7 +119,7 @@ def finish(store: Store, of: Sequence[Record], cutoff: float) -> int:
         ready = set(connection.scalars(bare))
     for job_id, own in _by_job(run for run in of if run.id in ready).items():
         with store.change() as change:
-            if job := catalog.try_lock(change, job_id):
+            if job := registry.try_lock(change, job_id):
                 _keep_or_forget(change, job, own, cutoff)
     return len(ready)
 
@@ -126,7 +127,7 @@ def finish(store: Store, of: Sequence[Record], cutoff: float) -> int:
 def _keep_or_forget(change: Change, job: LockedJob, own: list[Record], cutoff: float) -> None:
     succeeded = newest_in_state(select(runs.c.id).filter_by(job_id=job.id), runs, "succeeded")
     last_success = change.execute(succeeded.limit(1)).scalar()
-    is_one_off = reconciling.is_one_off(job.name) and not job.settings["schedule"]
+    is_one_off = reconciling.is_one_off(job.name) and not job.settings.schedule
     if is_one_off:
         last_success = None
     gone = [
@@ -138,7 +139,7 @@ def _keep_or_forget(change: Change, job: LockedJob, own: list[Record], cutoff: f
     ]
     if slots := [run.slot for run in gone if run.slot]:
         upto = max(filter(None, (*slots, job.row.forgotten_upto)))
-        catalog.write(change, job.id, forgotten_upto=upto)
+        registry.write(change, job.id, forgotten_upto=upto)
     reconciling.delete_runs(change.connection, _ids(gone))
     change.execute(delete(runs).where(runs.c.id.in_(_ids(gone))))
     change.execute(update(runs).where(runs.c.id.in_(_ids(own))).values(pruned_at=job.now))

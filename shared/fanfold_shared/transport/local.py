@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from fanfold_shared.loop import Loop
+from fanfold_shared.runtime.loop import Loop
 
 # Gives the lane and id of each shard that is queued on these lanes.
 Poll = Callable[[Collection[str]], Iterable[tuple[str, int]]]

@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections.abc import Callable, Sequence
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.transport.contract import Inbox
 from fanfold_shared.transport.rabbit_consumer import Consumer
 from fanfold_shared.transport.rabbit_link import log

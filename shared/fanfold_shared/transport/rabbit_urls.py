@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pika
 
-from fanfold_shared.errors import UsageError
+from fanfold_shared.model.errors import UsageError
 
 HEARTBEAT_SECONDS = 10
 BLOCKED_SECONDS = 30

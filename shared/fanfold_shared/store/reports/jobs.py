@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select, union_all
 
-from fanfold_shared.sql.clock import NOW
+from fanfold_shared.db.clock import NOW
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import jobs, runs

@@ -1,0 +1,1 @@
+"""Runs roles in a process: embedded, supervised, with signals and a health check."""

@@ -1,0 +1,105 @@
+"""The embedded fleet: a planner, a worker and a sweeper that do one job's run in this process."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from fanfold.hosting.process import WORKER_THREADS, Process
+from fanfold_dispatcher.alerter import Alerter
+from fanfold_dispatcher.sweeper import Sweeper
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.runtime.deployment import Deployment
+from fanfold_shared.runtime.loop import Loop
+from fanfold_shared.runtime.node import RENEW_SECONDS
+from fanfold_shared.store import registry
+from fanfold_shared.store.core import ENDED, WAKE, Store
+from fanfold_shared.store.scheduling import ticks
+from fanfold_shared.store.work import control
+
+log = logging.getLogger("fanfold")
+_LOOK_SECONDS = 0.1
+
+# Given the store, the job's id and this node's, makes or finds the run to do, and returns its id.
+Begin = Callable[[Store, int, str], int]
+
+
+def run_here(
+    deployment: Deployment,
+    job: Job,
+    begin: Begin,
+    *,
+    threads: int = WORKER_THREADS,
+    watch: Callable[[int], None] = lambda run_id: None,
+) -> int:
+    """Do a run until it ends or is paused, calling `watch` now and then. Ctrl-C pauses it."""
+    process = Process(deployment, {job.name: job}, with_broker=False)
+    node, store = process.node, process.node.store
+    node.defines_jobs = False
+    # A checkout at hand may be older than the fleet's code, and must not change its schedule.
+    is_served = any(job.name in code for code in ticks.code_by_node(store, {}).values())
+    if not (is_served and registry.find(store, job.name)):
+        registry.register(store, {job.name: job.definition()})
+    job_id = registry.require(store, job.name).id
+    sweeper = Sweeper(node, only_job=job_id)
+    sweeping = Loop("sweeper", sweeper.sweep)
+    changed = threading.Event()
+
+    def on_nudge(topic: str) -> None:
+        if topic == WAKE:
+            sweeping.wake()
+        elif topic == ENDED:
+            changed.set()
+
+    def find_dead() -> float:
+        if sweeper.find_dead():
+            sweeping.wake()
+        return RENEW_SECONDS
+
+    store.transport.listen(on_nudge)
+    alerter = Alerter(node, only_job=job.name)
+    process.loops += [sweeping, Loop("reaper", find_dead), Loop("alerter", alerter.one_pass)]
+    process.add_planner(2, lanes.private("plan", node.id)).add_worker(threads, queues=())
+    node.roles = ["embedded"]
+    node.join()
+    with process:
+        run_id = begin(store, job_id, node.id)
+        try:
+            _see_through(store, run_id, node.id, changed, watch)
+        except KeyboardInterrupt as interrupt:
+            process.wind_down()  # first, since on SQLite the pause waits for the handlers
+            with suppress(UsageError):  # it has just ended
+                control.pause(store, run_id)
+                interrupt.add_note(f"Run {run_id} is paused. Go on with: fanfold resume {run_id}")
+            raise
+        alerter.one_pass()  # there may be no ticker to deliver the run's last alert
+    return run_id
+
+
+def _see_through(
+    store: Store, run_id: int, node: str, changed: threading.Event, watch: Callable[[int], None]
+) -> None:
+    adopt_at, has_warned = 0.0, False
+    while True:
+        try:
+            run = control.find(store, run_id)
+            if run.state not in ("waiting", "running"):
+                return
+            if (run.state == "waiting" or run.home != node) and time.monotonic() > adopt_at:
+                adopt_at = time.monotonic() + RENEW_SECONDS
+                # With no fleet up, nobody else would ever finish the runs that come first.
+                for unserved in control.unserved_before(store, run):
+                    control.adopt(store, unserved, node)
+                if run.state == "waiting" and not has_warned:
+                    log.warning("Run %d waits for the job's earlier runs to end", run_id)
+                    has_warned = True
+            watch(run_id)
+        except Exception as error:
+            if not is_transient(error):
+                raise
+        changed.wait(_LOOK_SECONDS)
+        changed.clear()

@@ -1,0 +1,123 @@
+"""Puts roles together in one process, starts them, and stops them in the right order."""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+from types import TracebackType
+from typing import Self
+
+from fanfold_dispatcher.leader import Leader
+from fanfold_dispatcher.planner import Planner
+from fanfold_shared.model import lanes
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.runtime.audit import Audit
+from fanfold_shared.runtime.consumer import Consumer
+from fanfold_shared.runtime.deployment import Deployment
+from fanfold_shared.runtime.loop import Loop, in_words
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRuns
+from fanfold_workers.worker import Worker
+
+log = logging.getLogger("fanfold")
+WORKER_THREADS = 8
+PLANNER_THREADS = 4
+
+
+class Process:
+    """Add roles, then use it as a context manager. Roles wait for their servers, and reconnect."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        jobs: Mapping[str, Job] | None = None,
+        *,
+        with_broker: bool = True,
+    ) -> None:
+        store = deployment.open_store(with_broker=with_broker)
+        self.node = Node(deployment, store, deployment.jobs if jobs is None else jobs)
+        self.loops: list[Loop] = [Audit(self.node).loop]
+        self._runs = OpenRuns(self.node)
+        self._slots: list[Consumer] = []
+        self._worker: Worker | None = None
+        self._leader: Leader | None = None
+
+    def add_ticker(self) -> Self:
+        self.node.roles.append("ticker")
+        self._leader = Leader(self.node)
+        self.loops += self._leader.loops
+        return self
+
+    def add_planner(self, threads: int = PLANNER_THREADS, lane: str = lanes.PLAN) -> Self:
+        self.node.roles.append("planner")
+        self._slots.append(Planner(self.node, self._runs, lane, threads).slots)
+        return self
+
+    def add_worker(
+        self, threads: int = WORKER_THREADS, queues: Collection[str] = ("default",)
+    ) -> Self:
+        """Each queue gets `threads` slots. With no queue, they all go to this node's own lane."""
+        self.node.roles.append("worker")
+        slots = {lanes.for_queue(queue): threads for queue in queues}
+        # A Broadcast reaches a worker through its own lane.
+        slots[lanes.private("work", self.node.id)] = 1 if queues else threads
+        self._worker = Worker(self.node, self._runs, slots)
+        self._slots += self._worker.slots
+        self.loops.append(self._worker.balancer.loop)
+        return self
+
+    @property
+    def problem(self) -> str | None:
+        """Why the process is not healthy, if it is not."""
+        node = self.node
+        problems = (
+            *(loop.problem for loop in (node.lease, *self.loops)),
+            node.store.transport.problem,
+        )
+        starting = None if node.joined.is_set() else "It has not joined the fleet yet."
+        return next(filter(None, problems), starting)
+
+    def __enter__(self) -> Self:
+        self.node.lease.start()
+        for loop in self.loops:
+            loop.start()
+        for slots in self._slots:
+            slots.start()
+        return self
+
+    def wind_down(self) -> None:
+        """Take no more work, and have the slots hand back what they hold."""
+        self.node.stopping.set()
+        self.node.lease.wake()
+        for loop in self.loops:
+            loop.stop()
+        for slots in self._slots:
+            slots.stop()
+        if self._worker:
+            self._worker.stop()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        """Checkpoint, hand everything back and leave. The lease is renewed until then."""
+        node = self.node
+        self.wind_down()
+        for loop in self.loops:
+            loop.join(timeout=1)
+        if self._leader:
+            _if_possible(self._leader.resign)
+        for slots in self._slots:
+            slots.join()
+        if self._worker:
+            self._worker.close()
+        _if_possible(node.leave)
+        node.store.transport.flush(timeout=2)
+        node.store.transport.close()
+
+
+def _if_possible(farewell: Callable[[], None]) -> None:
+    try:
+        farewell()
+    except Exception as error:
+        log.warning("Could not sign off, so the lease will expire: %s", in_words(error))

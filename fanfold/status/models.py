@@ -1,0 +1,267 @@
+"""What the terminal, the JSON API and the dashboard show. Times are aware, in UTC.
+
+Fields of type `Text` may hold users' text. Passwords in URLs are hidden here; escaping is left
+to whoever displays it.
+"""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel
+
+from fanfold_shared.model.limits import without_passwords
+
+Text = Annotated[str, AfterValidator(without_passwords)]
+RunState = Literal["waiting", "running", "paused", "succeeded", "failed", "cancelled", "skipped"]
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: int | str | None = None  # pass it as `after` for the next page
+
+
+class Reason(BaseModel):
+    """Why something is not moving, and what to do about it."""
+
+    code: Literal[
+        "no_worker",
+        "no_planner",
+        "no_ticker",
+        "unknown_job",
+        "other_shape",
+        "schedule",
+        "turn",
+        "start_time",
+        "paused",
+        "backoff",
+        "held",
+        "rate",
+        "busy",
+        "broker",
+        "silent_node",
+        "stuck",
+    ]
+    message: Text
+    cure: Text
+    is_fault: bool = True  # False where waiting is enough
+    run_id: int | None = None  # the run that it waits behind
+    stack: Text | None = None
+
+
+class RunSummary(BaseModel):
+    id: int
+    job: str
+    state: RunState
+    origin: str
+    key: Text | None
+    queue: str
+    scheduled_for: datetime
+    slots: int  # a skipped run may be the record of many
+    reason: Text | None  # why it was skipped or replaced, or has not been released
+    created_at: datetime
+    start_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    seconds: float | None  # from its start to its end, or to now
+    items_done: int
+    items_failed: int
+    items_left: int  # an estimate
+    is_planning: bool  # so `items_left` may still grow
+    progress: float | None  # 0 to 1, if anything is known of its size
+    counters: dict[str, int | Decimal]
+    error: Text | None
+
+
+class Level(BaseModel):
+    depth: int
+    shards: int
+    states: dict[str, int]  # ready, queued, running, done, failed, cancelled
+    items_done: int
+
+
+class Activity(BaseModel):
+    """A running shard."""
+
+    shard_id: int
+    run_id: int
+    job: str
+    kind: str
+    node: str
+    host: str | None  # None if its process has left the fleet
+    slot: int
+    after: Text  # its range; "" is the source's start
+    upto: Text  # "" is the source's end
+    key: Text | None  # the row in hand
+    size: int
+    items_done: int
+    seconds: float  # since it was claimed
+    checkpoint_age: float
+    batch_seconds: float | None
+    row_seconds: float | None
+    stack: Text | None  # once a batch has taken a few seconds
+
+
+class FailedRow(BaseModel):
+    shard_id: int
+    kind: str  # work, plan, or a hook: success, failure
+    key: Text | None
+    rows: int
+    attempts: int
+    error: Text
+    traceback: Text
+    node: str | None
+    failed_at: datetime | None
+
+
+class RunDetail(RunSummary):
+    params: Annotated[dict[str, Any], AfterValidator(without_passwords)]
+    zone: str
+    window_start: datetime
+    window_end: datetime
+    concurrency: int | None  # in force, from the run or its job
+    rate_limit: float | None
+    row_limit: int | None
+    is_pruned: bool  # retention has taken its shards, so it cannot be retried
+    rate: float | None  # rows a second: lately, or overall once it has ended
+    seconds_left: float | None
+    levels: list[Level]
+    slowest: list[Activity]
+    failed_rows: list[FailedRow]  # the first few
+    why: list[Reason]  # empty while nothing holds it up
+
+
+class Shard(BaseModel):
+    """A node of the dispatch tree."""
+
+    id: int
+    parent_id: int | None
+    depth: int
+    kind: str
+    origin: str  # run, plan, split (given away while running), rest
+    state: str
+    after: Text
+    upto: Text
+    size: int
+    items_done: int
+    children: int
+    node: str | None
+    slot: int | None
+    attempts: int
+    started_at: datetime | None
+    seconds: float | None
+    error: Text | None
+
+
+class Span(BaseModel):
+    """A stretch of one slot's time. In a big run it stands for several shards."""
+
+    start: float  # seconds after the timeline's start
+    end: float
+    shard_id: int  # the first
+    shards: int
+    items_done: int
+    is_split: bool  # one of them came from a live split
+    state: Literal["done", "running", "failed"]
+
+
+class Track(BaseModel):
+    node: str
+    slot: int
+    busy_seconds: float
+    items_done: int
+    spans: list[Span]
+
+
+class Timeline(BaseModel):
+    started_at: datetime | None
+    seconds: float
+    tracks: list[Track]
+    slots: int  # all that took part; `tracks` may show fewer
+    shards: int
+    splits: int
+    is_merged: bool
+    evenness: float | None  # the slots' mean busy time over the busiest one's: 1 is even
+    utilization: float | None  # the share of the slots' time that was spent on this run
+
+
+class PastRun(BaseModel):
+    id: int
+    state: RunState
+    scheduled_for: datetime
+    ended_at: datetime | None
+    seconds: float | None
+
+
+class JobSummary(BaseModel):
+    name: str
+    queue: str
+    schedule: Text | None  # in words
+    is_overridden: bool = False  # an operator's schedule outranks the code's
+    is_paused: bool = False
+    why_paused: str | None = None  # such as "by an operator"
+    problem: Text | None = None  # why its schedule cannot fire
+    next_at: datetime | None
+    concurrency: int | None
+    rate: float | None
+    max_runs: int
+    is_plain: bool
+    last_success_at: datetime | None = None
+    history: list[PastRun] = []  # newest first
+
+
+class Worker(BaseModel):
+    """A process of the fleet, whatever its roles."""
+
+    id: str
+    host: str
+    pid: int
+    roles: list[str]
+    queues: dict[str, int]  # slots by queue
+    slots: int
+    busy: int
+    is_leader: bool
+    is_silent: bool
+    silence: float  # seconds since it renewed its lease
+    started_at: datetime
+    problem: Text | None
+    activity: list[Activity]
+
+
+class Queue(BaseModel):
+    name: str
+    workers: int
+    slots: int
+    busy: int
+    queued: int
+
+
+class Alert(BaseModel):
+    id: int
+    kind: str
+    job: str
+    run_id: int | None
+    message: Text
+    repeats: int
+    created_at: datetime
+
+
+class ActiveRun(RunSummary):
+    rate: float | None
+    seconds_left: float | None
+    why: list[Reason]
+
+
+class Overview(BaseModel):
+    namespace: str
+    now: datetime
+    leader: str | None
+    processes: int
+    planner_slots: int
+    queues: list[Queue]
+    run_counts: dict[str, int]  # waiting, running, paused
+    active: list[ActiveRun]  # running ones first; `run_counts` covers those left out
+    recent: list[RunSummary]
+    alerts: list[Alert]
+    problems: list[Reason]

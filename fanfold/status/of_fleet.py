@@ -1,0 +1,91 @@
+"""The fleet as a whole, and its processes."""
+
+from collections import Counter
+
+from fanfold.status import reasons
+from fanfold.status.common import PAGE, moment, one_more_than, paged
+from fanfold.status.models import ActiveRun, Alert, Overview, Page, RunSummary, Worker
+from fanfold.status.progress import Progress
+from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
+from fanfold_shared.model import lanes
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.reports import fleet, runs
+from fanfold_shared.store.work.settle import FINAL
+
+_ACTIVE = 15
+_RECENT = 10
+_ALERTS = 5
+_SHARDS_PER_WORKER = 16
+
+
+def overview(store: Store) -> Overview:
+    with snapshot(store) as seen:
+        connection, namespace = seen.connection, store.namespace
+        counts = Counter(dict.fromkeys(runs.LIVE, 0))
+        for group in seen.live_runs:
+            counts[group.state] += group.runs
+        active: list[Record] = []
+        for state in filter(counts.__getitem__, runs.LIVE):
+            active += runs.in_state(connection, namespace, state, _ACTIVE - len(active))
+        ended = [
+            run for state in FINAL for run in runs.last_ended(connection, namespace, state, _RECENT)
+        ]
+        ended.sort(key=lambda run: (run.ended_at or 0, run.id), reverse=True)
+        return Overview(
+            namespace=namespace,
+            now=moment(seen.now),
+            leader=seen.leader,
+            processes=len(seen.live.lanes),
+            planner_slots=seen.live.threads(lanes.PLAN),
+            queues=seen.queues(),
+            run_counts=counts,
+            active=[_active(Progress(seen, run)) for run in active],
+            recent=[RunSummary(**Progress(seen, run).summary()) for run in ended[:_RECENT]],
+            alerts=[
+                Alert(**alert._asdict() | {"created_at": moment(alert.created_at)})
+                for alert in fleet.latest_alerts(connection, namespace, _ALERTS)
+            ],
+            problems=reasons.of_fleet(seen),
+        )
+
+
+def _active(progress: Progress) -> ActiveRun:
+    return ActiveRun(
+        **progress.summary(),
+        rate=progress.rate,
+        seconds_left=progress.seconds_left,
+        why=reasons.of_run(progress),
+    )
+
+
+def workers(store: Store, after: str | None = None, limit: int = PAGE) -> Page[Worker]:
+    """Every process of the fleet, by id, with its slowest shards."""
+    with snapshot(store) as seen:
+        ids = sorted(node for node in seen.nodes if node > (after or ""))[: one_more_than(limit)]
+        running = fleet.running(seen.connection, *ids[:limit], by="owner")
+        held: dict[str, list[Record]] = {node: [] for node in ids[:limit]}
+        for shard in sorted(running, key=seen.checkpoint_age, reverse=True):
+            held[shard.owner].append(shard)
+        items = [_worker(seen, seen.nodes[node], shards) for node, shards in held.items()]
+        return paged([seen.nodes[node] for node in ids], limit, items)
+
+
+def _worker(seen: Snapshot, node: Record, running: list[Record]) -> Worker:
+    queues = {name: slots for lane, slots in node.lanes.items() if (name := lanes.queue_of(lane))}
+    # The one slot that a fleet's worker keeps for broadcasts is not counted.
+    shared = sum(slots for lane, slots in node.lanes.items() if not lanes.node_of(lane))
+    return Worker(
+        id=node.id,
+        host=node.host,
+        pid=node.pid,
+        roles=node.roles,
+        queues=queues,
+        slots=max(shared or sum(node.lanes.values()), len(running)),
+        busy=len(running),
+        is_leader=node.id == seen.leader,
+        is_silent=seen.silence(node) > SILENT_SECONDS,
+        silence=seen.silence(node),
+        started_at=moment(node.started_at),
+        problem=node.problem,
+        activity=[seen.activity(shard) for shard in running[:_SHARDS_PER_WORKER]],
+    )

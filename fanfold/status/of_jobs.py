@@ -1,0 +1,89 @@
+"""Jobs, as the tables have them, so that no code of theirs is needed."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection
+
+from fanfold.status.common import PAGE, moment, one_more_than, paged
+from fanfold.status.models import JobSummary, Page, PastRun
+from fanfold_shared import schedules
+from fanfold_shared.model import limits
+from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.schedules import Cron
+from fanfold_shared.store import registry
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.reports.jobs import by_name, histories, with_ids
+from fanfold_shared.store.scheduling import timetable
+
+_HISTORY = 20
+_LONG_HISTORY = 100
+
+
+def jobs(
+    store: Store, search: str | None = None, after: str | None = None, limit: int = PAGE
+) -> Page[JobSummary]:
+    """By name. `search` is a part of the name, in any case."""
+    search, after = (text and limits.storable(text, 1_000) for text in (search, after))
+    with store.reading() as connection:
+        rows = by_name(connection, store.namespace, search, after, one_more_than(limit))
+        return paged(rows, limit, _summaries(connection, rows[:limit], _HISTORY), key="name")
+
+
+def job(store: Store, name: str) -> JobSummary:
+    job_id = registry.require(store, limits.storable(name, 1_000)).id
+    with store.reading() as connection:
+        return _summaries(connection, with_ids(connection, [job_id]), _LONG_HISTORY)[0]
+
+
+def _summaries(connection: Connection, rows: Sequence[Record], most: int) -> list[JobSummary]:
+    past: defaultdict[int, list[PastRun]] = defaultdict(list)
+    for run in histories(connection, [row.id for row in rows], most):
+        past[run.job_id].append(
+            PastRun(
+                id=run.id,
+                state=run.state,
+                scheduled_for=run.scheduled_for,
+                ended_at=moment(run.ended_at),
+                seconds=run.ended_at - run.started_at if run.ended_at and run.started_at else None,
+            )
+        )
+    return [_summary(row, past[row.id]) for row in rows]
+
+
+def _summary(row: Record, history: list[PastRun]) -> JobSummary:
+    coming = timetable.next_firings(row, row.now, 1)
+    problem = row.problem or ("No live process has its code." if row.absent_since else None)
+    return JobSummary(
+        name=row.name,
+        **_described(registry.settings_of(row)),
+        is_overridden="schedule" in row.overrides,
+        is_paused=timetable.why_paused(row) is not None,
+        why_paused=timetable.why_paused(row),
+        problem=problem,
+        next_at=coming[0].astimezone(UTC) if coming else None,
+        last_success_at=moment(row.succeeded_at),
+        history=sorted(history, key=lambda run: run.id, reverse=True),
+    )
+
+
+def unregistered(code: Job) -> JobSummary:
+    """A job that no process has yet told the tables of."""
+    schedule = code.options.schedule
+    coming = schedule.next_after(datetime.now(UTC)) if isinstance(schedule, Cron) else None
+    return JobSummary(
+        name=code.name,
+        **_described(JobSettings.of(code.definition(), {})),
+        next_at=coming and coming.astimezone(UTC),
+    )
+
+
+def _described(settings: JobSettings) -> dict[str, Any]:
+    return {
+        **{name: getattr(settings, name) for name in ("queue", "concurrency", "rate", "max_runs")},
+        "schedule": settings.schedule and schedules.in_words(settings.schedule),
+        "is_plain": settings.plain,
+    }

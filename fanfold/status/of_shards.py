@@ -1,0 +1,105 @@
+"""How a run was dispatched: its tree of shards, and its timeline of slots."""
+
+from collections import defaultdict
+
+from fanfold.status.common import PAGE, check_id, moment, one_more_than, paged, thriftily
+from fanfold.status.models import Page, Shard, Span, Timeline, Track
+from fanfold.status.snapshot import Snapshot, snapshot
+from fanfold_shared.sources.positions import describe
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.reports import shards
+
+MOST_SPANS = 1_000
+MOST_TRACKS = 128
+_MOST_STEPS = 120
+
+
+def tree(
+    store: Store,
+    run_id: int,
+    parent_id: int | None = None,
+    after: int | None = None,
+    limit: int = PAGE,
+) -> Page[Shard]:
+    """The children of a shard, or with no `parent_id` the run's first shard and its hooks."""
+    check_id(parent_id)
+    check_id(after)
+    with snapshot(store) as seen:
+        run, most = seen.run(run_id), one_more_than(limit)
+        rows = shards.children(seen.connection, run.id, parent_id, after or 0, most)
+        counts = shards.child_counts(seen.connection, run.id, [row.id for row in rows])
+    return paged(rows, limit, [_shard(row, counts[row.id], seen.now) for row in rows[:limit]])
+
+
+def _shard(row: Record, children: int, now: float) -> Shard:
+    until = now if row.state == "running" else row.ended_at
+    same = ("id", "parent_id", "depth", "kind", "origin", "size", "slot", "attempts")
+    return Shard(
+        **{name: getattr(row, name) for name in same},
+        state="done" if row.state == "closed" else row.state,
+        after=describe(row.after),
+        upto=describe(row.upto),
+        items_done=row.done,
+        children=children,
+        node=row.owner,
+        started_at=moment(row.started_at),
+        seconds=max(until - row.started_at, 0) if until and row.started_at else None,
+        error=row.error and row.error.partition("\n\n")[0],
+    )
+
+
+def timeline(store: Store, run_id: int) -> Timeline:
+    """Which worker slot had which shard when. A shard shows under its last claim."""
+    with snapshot(store) as seen:
+        run = seen.run(run_id)
+        return thriftily(run, "timeline", lambda: _timeline(seen, run))
+
+
+def _timeline(seen: Snapshot, run: Record) -> tuple[Timeline, int]:
+    sample = shards.some_slots(seen.connection, run.id, MOST_SPANS + 1)
+    width = None
+    if len(sample) > MOST_SPANS:
+        steps = min(max(MOST_SPANS // len(set(sample)), 1), _MOST_STEPS)
+        width = max((run.ended_at or seen.now) - run.started_at, 0.001) / steps
+    rows = shards.spans(seen.connection, run.id, seen.now, width)
+    began = min((row.began for row in rows), default=None)
+    by_slot: defaultdict[tuple[str, int], list[Record]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.began):
+        by_slot[row.owner, row.slot].append(row)
+    busy = {slot: max(sum(row.busy for row in on), 0.0) for slot, on in by_slot.items()}
+    seconds = max((row.ended - began for row in rows), default=0.0)
+    mean = sum(busy.values()) / max(len(busy), 1)
+    tracks = [
+        Track(
+            node=slot[0],
+            slot=slot[1],
+            busy_seconds=busy[slot],
+            items_done=sum(int(row.done) for row in by_slot[slot]),
+            spans=[_span(row, began or 0) for row in by_slot[slot]],
+        )
+        for slot in sorted(sorted(busy, key=busy.__getitem__)[-MOST_TRACKS:])
+    ]
+    count = sum(row.shards for row in rows)
+    return Timeline(
+        started_at=moment(began),
+        seconds=seconds,
+        tracks=tracks,
+        slots=len(busy),
+        shards=count,
+        splits=sum(row.splits for row in rows),
+        is_merged=width is not None,
+        evenness=min(mean / max(busy.values()), 1) if mean else None,
+        utilization=min(mean / seconds, 1) if seconds else None,
+    ), count
+
+
+def _span(row: Record, origin: float) -> Span:
+    return Span(
+        start=row.began - origin,
+        end=max(row.ended, row.began) - origin,
+        shard_id=row.id,
+        shards=row.shards,
+        items_done=int(row.done),
+        is_split=row.splits > 0,
+        state="failed" if row.failed else "running" if row.running else "done",
+    )

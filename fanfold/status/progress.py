@@ -1,0 +1,135 @@
+"""How far a run has got, and how fast it goes."""
+
+from functools import cached_property
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from fanfold.status.common import moment, thriftily
+from fanfold.status.snapshot import Snapshot
+from fanfold_shared.store import registry
+from fanfold_shared.store.core import Record
+from fanfold_shared.store.reports import fleet, shards
+from fanfold_shared.store.work import settle, totals
+
+RECENT_SECONDS = 15.0
+_SAMPLE = 200
+
+
+class Census(NamedTuple):
+    totals: totals.Totals
+    groups: list[Record]  # of unfinished shards
+
+
+class Progress:
+    """One run. Each part is read when it is first asked for."""
+
+    def __init__(self, seen: Snapshot, run: Record) -> None:
+        self.seen = seen
+        self.run = run
+        self.settings = registry.settings_of(run)
+        self.concurrency: int | None = run.concurrency or self.settings.concurrency
+        self.rate_limit: float | None = run.rate or self.settings.rate
+
+    @cached_property
+    def census(self) -> Census:
+        run, connection = self.run, self.seen.connection
+        if run.state == "succeeded" or run.started_at is None:
+            return Census(totals.Totals(run.done, 0, 0, run.counters), [])
+
+        def read() -> tuple[Census, int]:
+            groups = shards.unfinished(connection, run.id, self.seen.now)
+            return Census(totals.read(connection, run.id), groups), sum(g.shards for g in groups)
+
+        return thriftily(run, "census", read)
+
+    @cached_property
+    def open(self) -> list[Record]:
+        return [group for group in self.census.groups if group.state in settle.OPEN]
+
+    @cached_property
+    def running(self) -> list[Record]:
+        """Its running shards, the one that has gone longest without a checkpoint first."""
+        running = fleet.running(self.seen.connection, self.run.id, by="run_id")
+        return sorted(running, key=self.seen.checkpoint_age, reverse=True)
+
+    @property
+    def is_planning(self) -> bool:
+        return any(group.kind == "plan" for group in self.open)
+
+    @property
+    def left(self) -> int:
+        groups = self.census.groups
+        return sum(int(group.rows_left) for group in groups if group.state != "failed")
+
+    @cached_property
+    def _sample(self) -> tuple[list[Record], float]:
+        """Shards that made progress lately, and the time since which none is missing."""
+        sample, since = list(self.running), self.run.started_at
+        for state in ("closed", "done"):
+            latest = shards.latest(self.seen.connection, self.run.id, state, _SAMPLE)
+            sample += latest
+            if len(latest) == _SAMPLE:
+                since = max(since, min(shard.progressed_at or self.seen.now for shard in latest))
+        moved = [shard for shard in sample if shard.kind == "work" and shard.done]
+        return [each for each in moved if (each.progressed_at or 0) > each.started_at], since
+
+    @cached_property
+    def rate(self) -> float | None:
+        """Rows a second: lately while it runs, and overall once it has ended."""
+        run, now = self.run, self.seen.now
+        if run.started_at is None or self.settings.plain:
+            return None
+        if run.ended_at:
+            return float(self.census.totals.done / max(run.ended_at - run.started_at, 0.001))
+        if run.state != "running":
+            return None
+        sample, complete_since = self._sample
+        # Slow rows need a longer look, or the rate would be zero between their checkpoints.
+        since = max(complete_since, now - max(RECENT_SECONDS, 3 * (self.row_seconds or 0)))
+        rows = sum(
+            shard.done
+            * (shard.progressed_at - max(shard.started_at, since))
+            / (shard.progressed_at - shard.started_at)
+            for shard in sample
+            if shard.progressed_at > since
+        )
+        return float(rows / max(now - since, 0.001))
+
+    @cached_property
+    def row_seconds(self) -> float | None:
+        """The time that one slot needs for a row."""
+        # Workers' own figures are the most recent, and leave out waiting for `rate=`.
+        reports = (self.seen.report_on(shard).get("row_seconds") for shard in self.running)
+        if reported := [seconds for seconds in reports if seconds]:
+            return fmean(reported)
+        sample, _ = self._sample
+        rows = sum(shard.done for shard in sample)
+        return sum(each.progressed_at - each.started_at for each in sample) / rows if rows else None
+
+    @property
+    def seconds_left(self) -> float | None:
+        is_known = self.run.state == "running" and not self.is_planning
+        return self.left / self.rate if is_known and self.rate else None
+
+    def summary(self) -> dict[str, Any]:
+        """The fields of a `RunSummary`."""
+        run, sums = self.run, self.census.totals
+        past = sums.done + sums.failed
+        progress = past / (past + self.left) if past + self.left else None
+        error = run.error
+        if run.state == "failed" and not error:
+            error = settle.last_error(self.seen.connection, run.id)
+        times = ("created_at", "start_at", "started_at", "ended_at")
+        same = ("id", "job", "state", "origin", "key", "queue", "scheduled_for", "slots", "reason")
+        return {
+            **{name: getattr(run, name) for name in same},
+            **{name: moment(getattr(run, name)) for name in times},
+            "seconds": run.started_at and max((run.ended_at or self.seen.now) - run.started_at, 0),
+            "items_done": sums.done,
+            "items_failed": sums.failed,
+            "items_left": self.left,
+            "is_planning": self.is_planning,
+            "progress": 1.0 if run.state == "succeeded" else None if run.pruned_at else progress,
+            "counters": sums.counters,
+            "error": error,
+        }

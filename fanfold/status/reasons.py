@@ -1,0 +1,228 @@
+"""Why a run, or the fleet, is not moving."""
+
+from collections.abc import Collection, Iterator
+
+from fanfold.status.common import briefly, moment
+from fanfold.status.models import Reason
+from fanfold.status.progress import Progress
+from fanfold.status.snapshot import SILENT_SECONDS, Snapshot
+from fanfold_shared.model import lanes
+from fanfold_shared.store.core import Record
+from fanfold_shared.store.reports import fleet, runs, shards
+from fanfold_shared.store.work.settle import AFTER_THE_REST
+
+STUCK_SECONDS = 10.0  # a shorter batch is shown with its stack, but is no fault yet
+_MOST_OF_A_KIND = 3
+_LEFT_BY = "Left by "  # begins the error of a shard that a process's code could not do
+_ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node"}
+
+NO_TICKER = Reason(
+    code="no_ticker",
+    message="No ticker leads, so schedules, delays and recovery from dead workers all wait.",
+    cure="Start `fanfold ticker`, or `fanfold serve`.",
+)
+
+
+def of_run(progress: Progress) -> list[Reason]:
+    run, seen = progress.run, progress.seen
+    if run.state == "paused":
+        cure = f"Go on with `fanfold resume {run.id}`, or end it with `fanfold cancel {run.id}`."
+        return [Reason(code="paused", message="It is paused.", cure=cure, is_fault=False)]
+    if run.state == "waiting":
+        reasons = list(_waiting(progress))
+        needs_leader = not reasons
+    elif run.state == "running":
+        reasons = list(_running(progress))
+        needs_leader = not reasons and not progress.running
+    else:
+        return []
+    needs_leader |= any(reason.code in _ENDED_BY_THE_LEADER for reason in reasons)
+    if needs_leader and not run.home and not seen.leader:
+        reasons.append(NO_TICKER)
+    return sorted(reasons, key=lambda reason: not reason.is_fault)
+
+
+def of_fleet(seen: Snapshot) -> list[Reason]:
+    reasons = [] if seen.leader else [NO_TICKER]
+    waited_on = (lane for lane, state in seen.shards_on if state == "queued")
+    reasons += [
+        unserved(lane)
+        for lane in sorted(waited_on)
+        if not seen.live.threads(lane) and not lanes.node_of(lane)
+    ]
+    return [*reasons, *broker_problems(seen), *silent_nodes(seen, seen.nodes)]
+
+
+def unserved(lane: str) -> Reason:
+    if queue := lanes.queue_of(lane):
+        message = f"No worker serves the queue {queue!r}."
+        return Reason(
+            code="no_worker", message=message, cure=f"Start `fanfold worker --queue {queue}`."
+        )
+    cure = "Start `fanfold planner`, or `fanfold serve`."
+    return Reason(code="no_planner", message="No planner is running.", cure=cure)
+
+
+def broker_problems(seen: Snapshot) -> list[Reason]:
+    hosts: dict[str, set[str]] = {}
+    for node in map(seen.nodes.__getitem__, seen.live.lanes):
+        if node.problem:
+            hosts.setdefault(node.problem, set()).add(node.host)
+    return [
+        Reason(
+            code="broker",
+            message=f"Messages are not moving on {', '.join(sorted(on)[:5])}: {problem}",
+            cure="Check that RabbitMQ is up, and its alarms with `rabbitmq-diagnostics alarms`. "
+            "Nothing is lost, and runs go on when it is back.",
+        )
+        for problem, on in sorted(hosts.items())[:_MOST_OF_A_KIND]
+    ]
+
+
+def silent_nodes(seen: Snapshot, node_ids: Collection[str]) -> list[Reason]:
+    nodes = [seen.nodes[node_id] for node_id in sorted(node_ids) if node_id in seen.nodes]
+    return [
+        Reason(
+            code="silent_node",
+            message=f"Process {node.pid} on {node.host} has been silent for "
+            f"{briefly(seen.silence(node))}. It is dead, frozen or cut off from the database.",
+            cure="The leading ticker gives its shards to others once its lease is over.",
+        )
+        for node in nodes
+        if seen.silence(node) > SILENT_SECONDS
+    ][:_MOST_OF_A_KIND]
+
+
+def _waiting(progress: Progress) -> Iterator[Reason]:
+    run, seen, max_runs = progress.run, progress.seen, progress.settings.max_runs
+    if run.reason:
+        cure = "A ticker releases it."
+        yield Reason(code="schedule", message=run.reason, cure=cure, is_fault=False)
+    elif run.start_at > seen.now:
+        yield Reason(
+            code="start_time",
+            message=f"It starts at {moment(run.start_at):%Y-%m-%d %H:%M:%S} UTC, "
+            f"in {briefly(run.start_at - seen.now)}.",
+            cure="Wait, or cancel it and trigger it again.",
+            is_fault=False,
+        )
+    elif len(going := runs.going(seen.connection, run.job_id, max_runs)) >= max_runs:
+        ahead = going[0]
+        is_paused = ahead.state == "paused"
+        yield Reason(
+            code="turn",
+            message=f"It waits its turn behind run {ahead.id}, which is {ahead.state} "
+            f"(max_runs={max_runs}).",
+            cure=f"Use `fanfold resume {ahead.id}` or `fanfold cancel {ahead.id}`."
+            if is_paused
+            else f"See `fanfold status {ahead.id}`, or raise the job's max_runs.",
+            is_fault=is_paused,
+            run_id=ahead.id,
+        )
+
+
+def _running(progress: Progress) -> Iterator[Reason]:
+    run, seen = progress.run, progress.seen
+    troubles = shards.troubles(seen.connection, [g.troubled for g in progress.open if g.troubled])
+    if run.held_since:
+        yield Reason(
+            code="held",
+            message=f"Nearly every row fails, so it has held back for "
+            f"{briefly(seen.now - run.held_since)}.{_last_error(troubles)}",
+            cure="Mend what the handler depends on. The run probes, and goes on by itself.",
+        )
+    waiting_on = {group.lane for group in progress.open}
+    for lane in sorted(waiting_on):
+        yield from _on_lane(progress, lane, [each for each in troubles if each.lane == lane])
+    if not run.home and any(group.state == "queued" for group in progress.open):
+        yield from broker_problems(seen)
+    owners = {shard.owner for shard in progress.running}
+    yield from silent_nodes(seen, owners | set(filter(None, map(lanes.node_of, waiting_on))))
+    yield from _stuck(progress)
+    if progress.rate_limit and progress.left:
+        yield Reason(
+            code="rate",
+            message=f"It is limited to {progress.rate_limit:g} rows a second.",
+            cure="Raise the rate if what the handler calls can take more.",
+            is_fault=False,
+        )
+
+
+def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[Reason]:
+    seen = progress.seen
+    groups = [group for group in progress.open if group.lane == lane]
+    waiting = [group for group in groups if group.state != "running"]
+    slots = seen.live.threads(lane)
+    if not slots:
+        if waiting and not lanes.node_of(lane):
+            yield unserved(lane)
+    elif any(group.state == "running" and group.errors < group.shards for group in groups):
+        return
+    elif left := next((each for each in troubles if each.error.startswith(_LEFT_BY)), None):
+        yield _other_code(progress, lane, left.error)
+    elif progress.run.held_since or len(waiting) < len(groups):
+        return
+    elif all(group.delayed == group.shards for group in waiting):
+        due = min(group.next_due for group in waiting)
+        when = "after the other rows" if due == AFTER_THE_REST else f"in {briefly(due - seen.now)}"
+        yield Reason(
+            code="backoff",
+            message=f"What is left is tried again {when}.{_last_error(troubles)}",
+            cure="Wait, or mend the cause before the attempts run out.",
+            is_fault=False,
+        )
+    elif seen.shards_on[lane, "running"] >= slots:
+        yield Reason(
+            code="busy",
+            message=f"Every slot that could take it ({slots}) is busy with other runs.",
+            cure="Wait for a slot, or start more processes.",
+            is_fault=False,
+        )
+    elif progress.concurrency and lane != lanes.PLAN and all(g.state == "ready" for g in waiting):
+        yield Reason(
+            code="busy",
+            message=f"It waits for room under concurrency={progress.concurrency}.",
+            cure="Wait for the job's other runs, or raise its concurrency.",
+            is_fault=False,
+        )
+
+
+def _other_code(progress: Progress, lane: str, error: str) -> Reason:
+    seen, run = progress.seen, progress.run
+    role = "planner" if lane == lanes.PLAN else "worker"
+    if run.job not in fleet.jobs_known_to(seen.connection, seen.live.serving(lane)):
+        return Reason(
+            code="unknown_job",
+            message=f"No {role} that could take it has the job {run.job!r} in its code.",
+            cure=f"Deploy the job to a {role}, or use `fanfold cancel {run.id}`.",
+        )
+    return Reason(
+        code="other_shape",
+        message=f"It needs a {role} with the code that it started on. {error}",
+        cure=f"Start such a {role}, or use `fanfold cancel {run.id}` and trigger it anew.",
+    )
+
+
+def _stuck(progress: Progress) -> Iterator[Reason]:
+    seen = progress.seen
+    with_stacks = [shard for shard in progress.running if seen.report_on(shard).get("stack")]
+    for shard in map(seen.activity, with_stacks[:_MOST_OF_A_KIND]):
+        seconds = shard.batch_seconds or 0
+        is_batch = shard.kind == "work" and not progress.settings.plain
+        at = f", and is at row {shard.key}" if is_batch and shard.key else ""
+        yield Reason(
+            code="stuck",
+            message=f"The handler on {shard.node} has been in one call for {briefly(seconds)}{at}.",
+            cure="The stack shows what it waits for. Release that, or restart that process; "
+            "the job's timeout= ends such calls unaided.",
+            is_fault=is_batch and seconds > STUCK_SECONDS,
+            stack=shard.stack,
+        )
+
+
+def _last_error(troubles: list[Record]) -> str:
+    if not troubles:
+        return ""
+    shard = max(troubles, key=lambda each: each.label is not None)
+    summary = shard.error.partition("\n\n")[0]
+    return f" Row {shard.label} failed with {summary}" if shard.label else f" The cause: {summary}"

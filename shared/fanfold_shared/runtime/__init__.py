@@ -1,0 +1,1 @@
+"""What every process runs on: its lease, its consumer threads and its loops."""

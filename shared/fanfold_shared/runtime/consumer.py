@@ -1,0 +1,159 @@
+"""The consumer loop: slots that answer a lane's doorbells, for planners and workers alike."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model import limits
+from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
+from fanfold_shared.model.retry import Retry
+from fanfold_shared.runtime.loop import RETRY_SECONDS, in_words, is_expected
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.store.core import Change
+from fanfold_shared.store.registry import LockedJob
+from fanfold_shared.store.work import claiming, settle, shards
+from fanfold_shared.store.work.shards import Claim, Owner
+from fanfold_shared.transport.contract import Inbox
+
+log = logging.getLogger("fanfold")
+Result = TypeVar("Result")
+
+# Does a claimed shard, and may return the next one that it claimed.
+Work = Callable[[Claim], Claim | None]
+
+
+def about(claim: Claim) -> dict[str, Any]:
+    """The fields that a log record on this shard carries."""
+    return {"job": claim.row.job, "run": claim.row.run_id, "shard": claim.id}
+
+
+def persistently(node: Node, write: Callable[[], Result]) -> Result:
+    """Repeat a fenced write until the database takes it. If it had, the repeat loses the claim."""
+    while True:
+        try:
+            return write()
+        except Exception as error:
+            if not is_transient(error) or node.stopping.wait(random.uniform(0, RETRY_SECONDS)):
+                raise
+
+
+def leave(node: Node, claim: Claim, write: Callable[[Change, LockedJob], object]) -> None:
+    """Give up a shard with this write, and settle its run."""
+
+    def attempt() -> None:
+        with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, job):
+            write(change, job)
+
+    persistently(node, attempt)
+
+
+def release(node: Node, claim: Claim, delay: float = 0, why: str | None = None) -> None:
+    leave(node, claim, lambda change, _: shards.release(change.connection, claim, delay, why))
+
+
+class Consumer:
+    """Threads that each take one shard at a time from a lane."""
+
+    def __init__(self, node: Node, lane: str, count: int, work: Work) -> None:
+        self._node = node
+        self._lane = lane
+        self._work = work
+        first = sum(node.lanes.values())
+        node.lanes[lane] = count
+        self._inboxes = [node.store.transport.inbox(lane) for _ in range(count)]
+        self._threads = [
+            threading.Thread(
+                target=self._serve,
+                args=(inbox, Owner(node.id, number)),
+                name=f"fanfold-slot-{number}",
+                daemon=True,
+            )
+            for number, inbox in enumerate(self._inboxes, first)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        for inbox in self._inboxes:
+            inbox.close()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def _serve(self, inbox: Inbox, owner: Owner) -> None:
+        node = self._node
+        while not node.joined.wait(RETRY_SECONDS):
+            if node.stopping.is_set():
+                return
+        while (shard_id := inbox.take()) is not None:
+            try:
+                claim = claiming.claim(node.store, self._lane, shard_id, owner)
+                if claim is None:
+                    log.debug("Dropped a doorbell for shard %d, which is not queued", shard_id)
+                while claim:
+                    claim = self._hold(claim)
+            except Exception as error:
+                # The sweeper rings again, and the lease gives up whatever was left claimed.
+                trace = not is_expected(error)
+                log.warning(
+                    "Left shard %d for later: %s", shard_id, in_words(error), exc_info=trace
+                )
+                time.sleep(RETRY_SECONDS)
+
+    def _hold(self, claim: Claim) -> Claim | None:
+        held = (claim.id, claim.row.epoch)
+        self._node.held.add(held)
+        try:
+            try:
+                return self._work(claim)
+            except ClaimLost:
+                raise
+            except BaseException as error:
+                self._give_up(claim, error)
+        except ClaimLost as lost:
+            log.info("Stopped, since %s", lost, extra=about(claim))
+        finally:
+            self._node.held.discard(held)
+        return None
+
+    def _give_up(self, claim: Claim, error: BaseException) -> None:
+        """Deal with an error that no one row is to blame for."""
+        node = self._node
+        if isinstance(error, OtherShape):
+            node.store.transport.leave_to_others(claim.id)
+            # Each claim raises the epoch, so a shard that nobody can do comes round more slowly.
+            release(node, claim, min(0.01 * claim.row.epoch, 2), f"Left by {node.id}: {error}")
+        elif isinstance(error, Postponed):
+            release(node, claim, error.seconds, str(error))
+        elif is_transient(error):
+            log.info("Handing the shard back: %s", in_words(error), extra=about(claim))
+            release(node, claim, random.uniform(0.02, RETRY_SECONDS), in_words(error))
+        else:
+            trace = not is_expected(error) and error
+            log.warning("The shard failed: %s", in_words(error), exc_info=trace, extra=about(claim))
+            job = node.jobs.get(claim.row.job)
+            retry = job.options.retry if job else Retry()
+            leave(node, claim, lambda change, _: _fail(change, claim, error, retry))
+
+
+def _fail(change: Change, claim: Claim, error: BaseException, retry: Retry) -> None:
+    is_usage = isinstance(error, UsageError)
+    if is_usage and claim.row.kind != "failure":
+        shards.release(change.connection, claim)
+        settle.abort(change, claim.row.run_id, str(error))
+        return
+    attempts = claim.attempts + 1
+    shards.fail(
+        change.connection,
+        claim,
+        error=limits.report_of(error),
+        attempts=attempts,
+        retry_in=None if is_usage or attempts >= retry.attempts else retry.delay_after(attempts),
+    )

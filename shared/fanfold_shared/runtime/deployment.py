@@ -1,0 +1,48 @@
+"""What every role needs of an app: its settings, databases and jobs."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from sqlalchemy import URL
+
+from fanfold_shared.db.database import Databases
+from fanfold_shared.model.alert import Alert
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.settings import Settings
+from fanfold_shared.sources import Source
+from fanfold_shared.store.core import Store
+from fanfold_shared.store.work import traffic
+from fanfold_shared.transport.contract import Transport
+from fanfold_shared.transport.local import LocalTransport
+
+DEFAULT_DATABASE_URL = "sqlite:///fanfold.db"
+
+
+class Deployment:
+    def __init__(self, settings: Settings, databases: Mapping[str, str | URL]) -> None:
+        self.settings = settings
+        own_url = settings.database_url or DEFAULT_DATABASE_URL
+        self.databases = Databases(own_url, databases, settings.pool_size)
+        self.jobs: dict[str, Job] = {}
+        self.alert_hooks: list[Callable[[Alert], object]] = []
+
+    def check_databases(self, job: Job) -> None:
+        """Raise if one that the job names does not answer, which a fleet would wait out."""
+        over = job.options.over
+        for name in {None, job.options.writes_to, over.db if isinstance(over, Source) else None}:
+            self.databases[name].connect().close()
+
+    def open_store(self, *, with_broker: bool = True) -> Store:
+        """A store with a transport of its own, which the caller closes. Connects at first use."""
+
+        def poll(lanes: Collection[str]) -> list[tuple[str, int]]:
+            return [(shard.lane, shard.id) for shard in traffic.queued(store, lanes)]
+
+        transport: Transport
+        if self.settings.broker_url and with_broker:
+            from fanfold_shared.transport.rabbit import RabbitTransport
+
+            transport = RabbitTransport(self.settings.broker_url, self.settings.namespace)
+        else:
+            transport = LocalTransport(poll)
+        store = Store(self.databases.own, self.settings.namespace, transport)
+        return store

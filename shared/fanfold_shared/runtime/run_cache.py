@@ -1,0 +1,167 @@
+"""Turns a claimed shard's run into the objects of its job's code: params, source and walk."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from datetime import datetime
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection
+
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import OtherShape, UsageError
+from fanfold_shared.model.jobs import Job, params_as_json
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.schedules.zones import find_zone
+from fanfold_shared.sources import Range, Source, Walk
+from fanfold_shared.sources.sql.tables import Tables
+from fanfold_shared.store.work import chunks, shards
+from fanfold_shared.store.work.shards import Claim
+
+ONE_CALL = Range(0, 1)  # the source of a plain job, and of a hook
+_RUNS_REMEMBERED = 32
+
+
+class Window(NamedTuple):
+    """The stretch of time that a run answers for. `end` is the next run's `start`."""
+
+    start: datetime
+    end: datetime
+
+
+class RunFacts(NamedTuple):
+    run_id: int
+    scheduled_for: datetime
+    window: Window
+    params: Any
+
+
+class RunContext:
+    """The `ctx` of `over=lambda ctx: ...`. What it writes through `db` is not committed."""
+
+    def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
+        self.run_id, self.scheduled_for, self.window, self.params = facts
+        self._connect = connect
+
+    @property
+    def db(self) -> Connection:
+        return self._connect()
+
+
+def _too_late() -> Connection:
+    raise UsageError(
+        "This ctx.db ended when over= returned. In a .then function, use app.engine()."
+    )
+
+
+def source_of(job: Job, facts: RunFacts, connect: Callable[[], Connection]) -> Source:
+    over = job.options.over
+    if over is None or isinstance(over, Source):
+        return over or ONE_CALL
+    with ExitStack() as stack:
+        ctx = RunContext(facts, cache(lambda: stack.enter_context(connect())))
+        source = over(ctx)
+    ctx._connect = _too_late
+    if not isinstance(source, Source):
+        raise UsageError(
+            f"over= of job {job.name!r} returned {source!r:.60}. "
+            "Return Rows(...), Items(...), Range(...) or Broadcast()."
+        )
+    return source
+
+
+class OpenRun:
+    """One run as this process sees it, shared by the slots that work on it."""
+
+    def __init__(self, node: Node, job: Job, claim: Claim) -> None:
+        self.job = job
+        self.counter_names: set[str] = set()
+        self._node = node
+        self._row = claim.row
+        self._shape: str | None = claim.row.shape
+        self._source: Source | None = None
+        self._tables = Tables(self)
+        self._opening = threading.Lock()
+        hooks = [kind for kind, functions in job.hooks.items() if functions]
+        if not set(hooks) <= set(claim.settings.hooks):  # older code has started since
+            shards.note_hooks(node.store, claim.row.run_id, hooks)
+        self.facts = self._facts(claim.row.params)
+
+    def _facts(self, params: str) -> RunFacts:
+        row = self._row
+        zone = find_zone(row.zone)
+        window = Window(row.window_start.astimezone(zone), row.window_end.astimezone(zone))
+        slot = row.scheduled_for.astimezone(zone)
+        return RunFacts(row.run_id, slot, window, self.job.parse_params(params))
+
+    def source(self, claim: Claim) -> Source:
+        store = self._node.store
+        with self._opening:
+            if self._source is None:
+                self._source = source_of(self.job, self.facts, store.database.connect)
+            source = self._source
+            shape = json.dumps([source.shape, source.db])
+            self._shape = self._shape or claim.row.shape
+            if self._shape is None and not (self.job.is_plain and self.facts.params is None):
+                params = params_as_json(self.facts.params)
+                self._shape, params = shards.fix_run(store, self._row.run_id, shape, params)
+                self.facts = self._facts(params)
+        if self._shape not in (None, shape):
+            raise OtherShape(f"the run is over {self._shape}, and its code has {shape}")
+        return source
+
+    def is_one_call(self, claim: Claim) -> bool:
+        """Whether the shard is a hook or a plain job, which has no rows to cut or blame."""
+        return claim.row.kind != "work" or self.job.is_plain
+
+    def hook_db(self, claim: Claim) -> str | None:
+        """The outermost source's database, as recorded: making the source may be what failed."""
+        over = self.job.options.over
+        recorded: str | None = json.loads(claim.row.shape)[1] if claim.row.shape else None
+        return recorded or (over.db if isinstance(over, Source) else None)
+
+    def walk(self, source: Source) -> Walk:
+        return Walk(source, self._tables)
+
+    def broadcast_lanes(self) -> list[str]:
+        """The lane of each worker that is alive on the run's queue."""
+        if self._row.home:
+            return [lanes.private("work", self._row.home)]
+        serving = self._node.store.fleet().serving(lanes.for_queue(self._row.queue))
+        return [lanes.private("work", node) for node in serving]
+
+    # The surroundings of its walks.
+
+    def reading(self, db: str | None) -> AbstractContextManager[Connection]:
+        return self._node.deployment.databases[db].reading()
+
+    def stored_chunk(self, scope: str, number: int) -> str | None:
+        return chunks.read(self._node.store, self._row.run_id, scope, number)
+
+    def store_chunks(self, scope: str, contents: Iterable[str]) -> None:
+        chunks.write(self._node.store, self._row.run_id, scope, contents)
+
+    def worker_count(self) -> int:
+        return max(len(self.broadcast_lanes()), 1)
+
+
+class OpenRuns:
+    """The runs that this process has worked on lately."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._lock = threading.Lock()
+        self._place: Callable[..., list[OpenRun]] = lru_cache(_RUNS_REMEMBERED)(lambda *key: [])
+
+    def open(self, claim: Claim) -> OpenRun:
+        job = self._node.jobs.get(claim.row.job)
+        if job is None:
+            raise OtherShape(f"its code has no job {claim.row.job!r}")
+        with self._lock:
+            # A retry raises the revision, and must see a table that was mended meanwhile.
+            place = self._place(claim.row.token, claim.row.revision)
+            if not place:
+                place.append(OpenRun(self._node, job, claim))
+            return place[0]

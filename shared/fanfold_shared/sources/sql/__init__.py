@@ -1,0 +1,1 @@
+"""`Rows`: walks a SQL table or select by a unique key."""

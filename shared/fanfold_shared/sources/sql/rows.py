@@ -1,0 +1,349 @@
+"""The level that walks Rows by key."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import itemgetter
+from typing import Any
+
+import sqlalchemy as sa
+
+from fanfold_shared.model import codec
+from fanfold_shared.model.errors import OtherShape, UsageError
+from fanfold_shared.sources.contract import BatchTransaction
+from fanfold_shared.sources.definitions import Rows
+from fanfold_shared.sources.level import Reach, Survey
+from fanfold_shared.sources.positions import Frame, Key, describe_key
+from fanfold_shared.sources.sql import ordering, queries, selects
+from fanfold_shared.sources.sql.columns import canonical
+from fanfold_shared.sources.sql.layout import Layout
+from fanfold_shared.sources.sql.matching import matching
+from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Purpose, Queries
+from fanfold_shared.sources.sql.records import record_type, records
+from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
+from fanfold_shared.sources.sql.snapshot import RowsSnapshot
+from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes, has_repeats
+
+Execute = Callable[[Any, dict[str, Any]], sa.Result[Any]]
+
+
+class RowsLevel:
+    def __init__(self, source: Rows, db: str | None, tables: Tables, frame: Frame | None) -> None:
+        self._source, self._db, self._tables = source, db, tables
+        self.db = db
+        self.layout = layout = tables.layout(db, source.source)
+        self.filter = source.where
+        self._check_filter()
+        self._group = tuple(dict.fromkeys(map(layout.name_of, source.keep_together)))
+        if frame and not set(layout.unique) <= set(frame.columns) <= layout.columns.keys():
+            raise OtherShape(f"{frame.source} cannot be walked by {', '.join(frame.columns)}")
+        ordering.check_whole_items(
+            layout, self._group, frame.columns if frame else (), source.where
+        )
+        self.frame = frame or self._new_frame()
+        self._queries = Queries(layout, self.frame, len(self._group), source.where)
+        self.unit_length = len(self._queries.unit)
+        self._last_compared: tuple[Key, str, bool] | None = None
+        if frame is None:
+            self._check_null_keys()
+        if frame is None and self._group:
+            pinned = layout.pinned(source.where)
+            ordering.check_grouping(layout, self._group, pinned, self._has_few_rows)
+
+    def _check_filter(self) -> None:
+        if self._source.where is None:
+            return
+        for table in selects.tables_named_by(self._source.where):
+            if table not in self.layout.tables:
+                raise UsageError(
+                    f"where= names a table object, {table.description}, that is not the one given "
+                    "to Rows. Give Rows that same object, or a select that joins it."
+                )
+
+    def _check_null_keys(self) -> None:
+        layout, where = self.layout, self._source.where
+        keys = list(map(layout.key, layout.unique))
+        doubtful = (key.facts for key in keys if key.reflected.nullable and not layout.is_grouped)
+        if not any(self._tables.repeats_a_null_key(self._db, facts) for facts in doubtful):
+            return
+        listed = layout.bare.with_only_columns(*queries.readers(keys), maintain_column_froms=True)
+        with self._tables.reading(self._db) as connection:
+            if has_repeats(connection, listed if where is None else listed.where(where)):
+                raise UsageError(
+                    f"Several rows of {self._source.table_names} have NULL in the primary key "
+                    f"({', '.join(layout.unique)}) and cannot be told apart, so some would be "
+                    "skipped. Give them keys, or leave them out with where=."
+                )
+
+    def _by(self) -> tuple[str, ...]:
+        """Without the columns that would split the items of a GROUP BY or DISTINCT."""
+        names = list(map(self.layout.name_of, self._source.by))
+        splitting = self.layout.splitting(names, self._source.where)
+        return tuple(name for name in names if name not in splitting)
+
+    def _new_frame(self) -> Frame:
+        layout, identity = self.layout, self._source.identity(self._db)
+        by = self._by()
+        if self._group or not by:
+            columns = ordering.with_unique_key(layout, self._group)
+        else:
+            pinned = layout.pinned(self._source.where)
+            columns = self._tables.once(
+                ("columns", identity, layout.unique, by, pinned),
+                lambda: ordering.key_columns(layout, by, pinned, self._is_small),
+            )
+        return Frame(
+            identity, columns, self._tables.ceiling(self._db, layout.key(layout.unique[0]))
+        )
+
+    def _is_small(self) -> bool:
+        tables = {self.layout.key(name).facts.table for name in self.layout.unique}
+        return all(self._tables.is_small(self._db, table) for table in tables)
+
+    def _has_few_rows(self) -> bool:
+        return self._is_small() or self.seek((), (), ordering.SMALL_TABLE + 1).key is None
+
+    def _segments(self, after: Key, upto: Key) -> list[Segment]:
+        return list(segments(self._queries.keys, after, upto, self._same_text))
+
+    def _same_text(self, prefix: Key, other: str) -> bool | None:
+        if self._last_compared and self._last_compared[:2] == (prefix, other):
+            return self._last_compared[2]
+        with self._tables.reading(self._db) as connection:
+            same = connection.scalar(queries.same_text(self._queries.keys, prefix, other))
+        if same is None:
+            return None
+        self._last_compared = (prefix, other, bool(same))
+        return bool(same)
+
+    def _locks(self, txn: BatchTransaction | None) -> bool:
+        if txn is None:
+            return False
+        return self._source.lock or (
+            txn.locks_rows and self.layout.is_lockable and txn.writes_to(self._db)
+        )
+
+    def reads_in(self, txn: BatchTransaction) -> bool:
+        return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self._db))
+
+    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowStretch":
+        if self._group:
+            last = self.seek(after, upto, size).key
+            stretch = self._read(self._segments(after, last or upto), None, txn)
+            if last and not stretch.items:  # deleted since the seek, which is not the end
+                return self.fetch(last, upto, size, txn)
+            stretch.ended = last in (None, upto)
+        else:
+            # One row more tells whether the range ends here, but is not worth a lock.
+            limit = size if self._locks(txn) else size + 1
+            stretch = self._read(self._segments(after, upto), limit, txn)
+            stretch.ended = len(stretch.items) < limit
+            stretch.shorten(size)
+            stretch.ended = stretch.ended or stretch.key(size - 1) == upto
+        return stretch
+
+    def fetch_one(self, key: Key) -> "RowStretch":
+        stretch = self._read([equal_to(key)], 1, None)
+        if not stretch.items:
+            statement, parameters = self._queries.statement("unfiltered", equal_to(key))
+            with self._executor(None) as execute:
+                stretch.extend(*self._items_and_keys(execute(statement, parameters | {LIMIT: 1})))
+            stretch.has_wrong_totals = self.layout.has_totals
+        return stretch
+
+    def _read(
+        self, parts: list[Segment], limit: int | None, txn: BatchTransaction | None
+    ) -> "RowStretch":
+        stretch = RowStretch(self, self._queries.item_places, bool(self._group))
+        stretch.is_locked = self._locks(txn)
+        with self._executor(txn) as execute:
+            for segment in parts:
+                room = {} if limit is None else {LIMIT: limit - len(stretch.items)}
+                stretch.extend(*self._read_segment(execute, segment, room, stretch.is_locked))
+                if len(stretch.items) == limit:
+                    break
+        return stretch
+
+    def _read_segment(
+        self, execute: Execute, segment: Segment, room: dict[str, int], locks: bool
+    ) -> tuple[Sequence[Any], Sequence[Any]]:
+        def run(purpose: Purpose) -> sa.Result[Any]:
+            statement, parameters = self._queries.statement(purpose, segment)
+            return execute(statement, parameters | room)
+
+        if not locks:
+            return self._items_and_keys(run("items"))
+        if not self._queries.locks_first:
+            return self._items_and_keys(run("locked"))
+
+        # A read that waits for a lock gives the row in its old place, with its new key, and the
+        # cursor would jump there. So read until every row was already held.
+        places = [self._queries.item_places[name] for name in self.frame.columns]
+        held: set[Key] = set()
+        while True:
+            held.update(tuple(map(canonical, row[1:])) for row in run("lock"))
+            items, rows = self._items_and_keys(run("locked"))
+            keys = {tuple(canonical(row[place]) for place in places) for row in rows}
+            if keys <= held:
+                return items, rows
+            if not self._group:  # groups are read without locking
+                held |= keys
+
+    @contextmanager
+    def _executor(self, txn: BatchTransaction | None) -> Iterator[Execute]:
+        if txn is not None and self.reads_in(txn):
+            if not txn.writes_to(self._db):
+                raise UsageError(
+                    "lock=True holds rows until the batch commits, so the job must write to the "
+                    f"database of {self._source.table_names}. Remove lock= or writes_to=."
+                )
+            with explaining_mistakes():
+                if self.layout.has_objects:
+                    yield txn.session_on(self._db).execute
+                else:
+                    yield txn.connection_on(self._db).execute
+            return
+        with self._tables.reading(self._db) as connection:
+            if self.layout.has_objects:
+                from sqlalchemy.orm import Session
+
+                with Session(connection) as session:
+                    yield session.execute
+            else:
+                yield connection.execute
+
+    def _items_and_keys(self, result: sa.Result[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        hidden, layout = self._queries.hidden, self.layout
+        fields = list(result.keys())[: -hidden or None]
+        rows: Sequence[Any]
+        if layout.has_objects:  # a joined eager load repeats its rows
+            rows = result.unique(itemgetter(slice(-hidden, None))).all()
+        else:
+            rows = result._raw_all_tuples()  # as the ORM reads, without making a Row of each
+        if layout.is_one_model:
+            return list(map(itemgetter(0), rows)), rows
+        if layout.record_type is None:
+            layout.record_type = record_type(fields, list(layout.select.selected_columns))
+        shown = map(itemgetter(slice(-hidden)), rows) if hidden else rows
+        items = records(layout.record_type, shown)
+        return items, rows if hidden else items
+
+    def keys(self, after: Key, upto: Key, size: int) -> "RowStretch":
+        # Groups are ranked before LIMIT applies, so they need a near bound.
+        last = self.seek(after, upto, size + 1).key if self._group else None
+        parts = self._segments(after, last or upto)
+        stretch = RowStretch(self, self._queries.trailing_places, bool(self._group))
+        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+            for segment in parts:
+                statement, parameters = self._queries.statement("keys", segment)
+                parameters[LIMIT] = size + 1 - len(stretch.items)
+                rows = connection.execute(statement, parameters)._raw_all_tuples()
+                stretch.extend(rows, rows)
+                if len(stretch.items) > size:
+                    break
+        if last and not stretch.items:  # deleted since the seek
+            return self.keys(last, upto, size)
+        stretch.ended = last is None and len(stretch.items) <= size
+        stretch.shorten(size)
+        return stretch
+
+    def seek(self, after: Key, upto: Key, rows: int) -> Reach:
+        passed, parts = 0, self._segments(after, upto)
+        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+            for segment in parts:
+                statement, parameters = self._queries.statement("seek", segment)
+                ahead = max(0, rows - passed - 1)
+                if row := connection.execute(statement, {**parameters, OFFSET: ahead}).first():
+                    return Reach(tuple(map(canonical, row[1:])), rows)
+                if ahead:
+                    passed += connection.scalar(*self._queries.statement("count", segment))
+        return Reach(None, passed)
+
+    def check(self) -> None:
+        """Have the database look the query over, without reading a row."""
+        where = self._source.where
+        select = self.layout.select if where is None else self.layout.select.where(where)
+        with self._tables.reading(self._db) as connection:
+            connection.execute(select.limit(0)).close()
+
+    def indexing(self) -> tuple[str | None, str | None]:
+        """The index in use, and the CREATE INDEX that would serve the walk if none does."""
+        layout, columns, where = self.layout, self.frame.columns, self._source.where
+        pinned = layout.pinned(where)
+        by = ordering.steady_columns(layout, self._by())
+        wanted = self._group or ordering.with_unique_key(layout, by)
+        advice = None
+        if not (self._group or by):
+            advice = ordering.index_for_key(layout, pinned)
+        elif not ordering.serving_index(layout, wanted, pinned):
+            advice = ordering.create_index(layout, ordering.with_unique_key(layout, wanted), pinned)
+        index = ordering.serving_index(layout, self._group or columns, pinned)
+        return index.name if index else None, advice
+
+    def survey(self) -> Survey:
+        layout, columns, where = self.layout, self.frame.columns, self._source.where
+        keys = layout.bare.add_columns(*queries.readers(self._queries.keys))
+        listed = (keys if where is None else keys.where(where)).subquery()
+        first, count = listed.c.fanfold_key_0, sa.func.count()
+        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+            total = connection.execute(sa.select(count).select_from(listed)).scalar_one()
+            shared = sa.select(first, count).group_by(first).having(count > 1)
+            top = shared.order_by(count.desc()).limit(5)
+            heaviest = connection.execute(top).all() if len(columns) > 1 else []
+        index, advice = self.indexing()
+        return Survey(
+            total,
+            columns,
+            index,
+            tuple((describe_key(columns, (canonical(value),)), rows) for value, rows in heaviest),
+            advice,
+        )
+
+
+class RowStretch:
+    """Keys come from the rows as they were read, whatever the handler does to its objects."""
+
+    def __init__(self, level: RowsLevel, places: dict[str, int], grouped: bool) -> None:
+        self._layout: Layout = level.layout
+        self._db, self._frame, self._filter = level.db, level.frame, level.filter
+        self._places = places
+        self._unit_places = [places[name] for name in level.frame.columns[: level.unit_length]]
+        self._rows: list[Any] = []
+        self.items: list[Any] = []
+        self.group_ends: Sequence[int] | None = [] if grouped else None
+        self.ended = self.has_wrong_totals = self.is_locked = False
+
+    def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
+        """Add a segment. No group spans two."""
+        if self.group_ends is not None:
+            counts = range(len(self._rows) + 1, len(self._rows) + len(rows) + 1)
+            end_by_rank = dict(zip(map(itemgetter(-1), rows), counts, strict=True))
+            self.group_ends = [*self.group_ends, *end_by_rank.values()]
+        self.items += items
+        self._rows += rows
+
+    def shorten(self, size: int) -> None:
+        if self.group_ends and len(self.items) > size:
+            self.group_ends = [*(end for end in self.group_ends if end < size), size]
+        del self.items[size:], self._rows[size:]
+
+    def key(self, index: int) -> Key:
+        row = self._rows[index]
+        return tuple(canonical(row[place]) for place in self._unit_places)
+
+    def identity(self, index: int) -> str:
+        row = self._rows[index]
+        key = [canonical(row[self._places[name]]) for name in self._layout.unique]
+        return f"{self._frame.source}{codec.dumps(key)}"
+
+    def label(self, index: int) -> str:
+        return describe_key(self._frame.columns, self.key(index))
+
+    def snapshot(self, part: slice) -> RowsSnapshot:
+        source = self._db, self._layout, self._frame, self._filter
+        read = self.items[part], self._rows[part], self._places
+        return RowsSnapshot(*source, *read, self.is_locked)
+
+    def where(self, count: int) -> sa.ColumnElement[bool]:
+        rows, names = self._rows[:count], self._layout.matched
+        values = {name: list(map(itemgetter(self._places[name]), rows)) for name in names}
+        return matching(self._layout, self._filter, values)

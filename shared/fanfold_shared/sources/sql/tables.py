@@ -1,0 +1,144 @@
+"""What the walks of one run learn about their tables, once, for all their parents."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from threading import RLock
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.contract import Surroundings
+from fanfold_shared.sources.sql import catalog, far_dates
+from fanfold_shared.sources.sql.columns import KeyColumn, canonical
+from fanfold_shared.sources.sql.layout import FactsOf, Layout
+from fanfold_shared.sources.sql.ordering import SMALL_TABLE
+from fanfold_shared.sources.sql.selects import Select
+
+T = TypeVar("T")
+
+# Unknown or ambiguous names, bad syntax, wrong types and missing rights.
+_POSTGRES_MISTAKES = ("42501", "42601", "42702", "42703", "42803", "42804", "42883", "42P01")
+_MYSQL_MISTAKES = (1049, 1052, 1054, 1064, 1142, 1143, 1146, 1305)
+_SQLITE_MISTAKES = (
+    "no such ",
+    "unknown database",
+    "ambiguous column",
+    "syntax error",
+    "unrecognized token",
+)
+
+
+class Tables:
+    """Reads and cuts share it, so that positions made on two threads agree on their columns."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
+        self._learnt: dict[Hashable, Any] = {}
+        self._lock = RLock()
+
+    def once(self, question: Hashable, answer: Callable[[], T]) -> T:
+        with self._lock:
+            if question not in self._learnt:
+                self._learnt[question] = answer()
+            learnt: T = self._learnt[question]
+            return learnt
+
+    @contextmanager
+    def reading(self, db: str | None) -> Iterator[sa.Connection]:
+        with explaining_mistakes(), self.surroundings.reading(db) as connection:
+            yield connection
+
+    @contextmanager
+    def reading_keys(self, db: str | None, keys: Iterable[KeyColumn]) -> Iterator[sa.Connection]:
+        """For queries that give keys alone, which no value may make fail."""
+        has_dates = any(isinstance(key.reflected.type, sa.Date | sa.DateTime) for key in keys)
+        with (
+            self.reading(db) as connection,
+            far_dates.loading_as_text(connection) if has_dates else nullcontext(),
+        ):
+            yield connection
+
+    def layout(self, db: str | None, source: Any) -> Layout:
+        def dialect() -> sa.Dialect:
+            with self.reading(db) as connection:
+                return connection.dialect
+
+        def facts_of(schema: str | None, name: str) -> catalog.TableFacts:
+            def reflect() -> catalog.TableFacts:
+                with self.reading(db) as connection:
+                    return catalog.table_facts(connection, schema, name)
+
+            return self.once(("facts", db, schema, name), reflect)
+
+        def build(facts_of: FactsOf = facts_of) -> Layout:
+            return Layout(source, facts_of, self.once(("dialect", db), dialect))
+
+        def as_in_other_runs() -> Layout:
+            facts = facts_of(*catalog.schema_and_name(source))
+            if source not in facts.layouts:
+                facts.layouts[source] = build(lambda *_: facts)
+            layout: Layout = facts.layouts[source]
+            return layout
+
+        if isinstance(source, str | sa.Table):
+            return self.once(("layout", db, source), as_in_other_runs)
+        # Selects and aliases are made anew for each parent, so keeping them would only leak.
+        return self.once(("layout", db, source), build) if isinstance(source, type) else build()
+
+    def ceiling(self, db: str | None, key: KeyColumn) -> Any:
+        """The column's highest value in its whole table, or None if it has none."""
+
+        def highest() -> Any:
+            with self.reading_keys(db, [key]) as connection:
+                return canonical(connection.scalar(key.highest))
+
+        return self.once(("ceiling", db, key.reflected), highest)
+
+    def repeats_a_null_key(self, db: str | None, facts: catalog.TableFacts) -> bool:
+        """SQLite lets any number of rows share a primary key that holds a NULL."""
+        key = [facts.table.c[name] for each in facts.unique_keys[:1] for name in each]
+        nulls = [column.is_(None) for column in key if column.nullable]
+
+        def search() -> bool:
+            with self.reading(db) as connection:
+                return has_repeats(connection, sa.select(*key).where(sa.or_(*nulls)))
+
+        return bool(nulls) and self.once(("null keys", db, facts.table), search)
+
+    def is_small(self, db: str | None, table: sa.Table) -> bool:
+        def count() -> bool:
+            query = sa.select(sa.literal_column("1", sa.Integer)).select_from(table)
+            with self.reading(db) as connection:
+                return connection.scalar(query.offset(SMALL_TABLE).limit(1)) is None
+
+        return self.once(("small", db, table), count)
+
+
+def has_repeats(connection: sa.Connection, select: Select) -> bool:
+    rows = select.subquery()
+    repeats = sa.select(sa.func.count()).group_by(*rows.c).select_from(rows)
+    return connection.scalar(repeats.having(sa.func.count() > 1).limit(1)) is not None
+
+
+@contextmanager
+def explaining_mistakes() -> Iterator[None]:
+    """Tell a query that can never work from a database that is having trouble."""
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        if error.statement is None or error.orig is None or not _is_mistake(error.orig):
+            raise
+        reason = str(error.orig.args[-1]).partition("\n")[0]
+        raise UsageError(
+            f"The database refused the source's query: {reason}. "
+            "Check the tables, columns and where= given to Rows."
+        ) from error
+
+
+def _is_mistake(cause: BaseException) -> bool:
+    if hasattr(cause, "sqlite_errorcode"):
+        return any(words in str(cause) for words in _SQLITE_MISTAKES)
+    if cause.args and cause.args[0] in _MYSQL_MISTAKES:
+        return True
+    return getattr(cause, "sqlstate", None) in _POSTGRES_MISTAKES

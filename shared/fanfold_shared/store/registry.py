@@ -1,0 +1,157 @@
+"""The jobs table: what the fleet's code defines, and what operators have overridden."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, bindparam, exc, insert, inspect, select, update
+
+from fanfold_shared.db.clock import NOW
+from fanfold_shared.db.faults import again_after_disconnect
+from fanfold_shared.model.errors import unknown
+from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.store.core import WAKE, Change, Record, Store
+from fanfold_shared.store.schema import jobs
+
+Definitions = Mapping[str, dict[str, Any]]
+
+_LOCK = select(jobs, NOW.label("now")).where(jobs.c.id == bindparam("id")).with_for_update()
+_TRY_LOCK = _LOCK.with_for_update(skip_locked=True)
+_BY_NAME = select(jobs, NOW.label("now")).where(
+    jobs.c.namespace == bindparam("namespace"), jobs.c.name == bindparam("name")
+)
+_UPDATE = update(jobs).where(jobs.c.id == bindparam("job"))
+# A process registers its jobs just before it joins, and only then do they count as present.
+_JOINING_SECONDS = 0.5
+
+
+class LockedJob(NamedTuple):
+    id: int
+    name: str
+    settings: JobSettings
+    now: float
+    row: Record
+
+
+def settings_of(row: Record) -> JobSettings:
+    return JobSettings.of(row.definition, row.overrides)
+
+
+def locked(row: Record) -> LockedJob:
+    return LockedJob(row.id, row.name, settings_of(row), row.now, row)
+
+
+def lock(change: Change, job_id: int) -> LockedJob:
+    return locked(change.execute(_LOCK, {"id": job_id}).one())
+
+
+def try_lock(change: Change, job_id: int) -> LockedJob | None:
+    """For the leader, whom one frozen process must not keep from all other jobs."""
+    row = change.execute(_TRY_LOCK, {"id": job_id}).first()
+    return locked(row) if row else None
+
+
+def write(change: Change, job_id: int, **values: Any) -> None:
+    change.execute(_UPDATE, {"job": job_id, **values})
+
+
+def upstream_of(settings: Mapping[str, Any]) -> str | None:
+    """The job that these settings' schedule is After."""
+    upstream: str | None = (settings["schedule"] or {}).get("job")
+    return upstream
+
+
+def revise(
+    change: Change, job: LockedJob, definition: dict[str, Any], overrides: dict[str, Any]
+) -> None:
+    """Store the job's settings, and have a ticker look at them."""
+    follows = upstream_of(definition | overrides)
+    write(change, job.id, definition=definition, overrides=overrides, follows=follows, due_at=0)
+    change.nudges.add(WAKE)
+
+
+def register(store: Store, definitions: Definitions) -> None:
+    """Make the stored definitions match this process's code."""
+    while True:
+        try:
+            with store.change() as change:
+                stored = _stored(change, definitions)
+                new = definitions.keys() - stored.keys()
+                add(change.connection, store.namespace, {name: definitions[name] for name in new})
+                for name, row in sorted(stored.items()):
+                    if row.definition != definitions[name]:
+                        job = lock(change, row.id)
+                        revise(change, job, definitions[name], job.row.overrides)
+                    if row.absent_since:
+                        write(change, row.id, due_at=lock(change, row.id).now + _JOINING_SECONDS)
+                change.nudges.add(WAKE)
+            return
+        except exc.IntegrityError:
+            continue  # another process added the same job first
+
+
+def add(connection: Connection, namespace: str, definitions: Definitions) -> None:
+    common = {"namespace": namespace, "overrides": {}, "due_at": 0}
+    rows = [
+        common | {"name": name, "definition": definition, "follows": upstream_of(definition)}
+        for name, definition in sorted(definitions.items())
+    ]
+    if rows:
+        connection.execute(insert(jobs), rows)
+
+
+def _stored(change: Change, names: Iterable[str]) -> dict[str, Record]:
+    wanted = set(names)
+    query = select(jobs.c.id, jobs.c.name, jobs.c.definition, jobs.c.absent_since).where(
+        jobs.c.namespace == change.store.namespace
+    )
+    if len(wanted) == 1:
+        query = query.where(jobs.c.name.in_(wanted))
+    return {row.name: row for row in change.execute(query) if row.name in wanted}
+
+
+def is_set_up(store: Store) -> bool:
+    """Whether Fanfold's tables exist. Unlike any other use of the store, this creates none."""
+    with store.database.reading() as connection:
+        return inspect(connection).has_table(jobs.name)
+
+
+def read(connection: Connection, namespace: str, name: str) -> Record | None:
+    return connection.execute(_BY_NAME, {"namespace": namespace, "name": name}).first()
+
+
+@again_after_disconnect
+def find(store: Store, name: str) -> Record | None:
+    with store.reading() as connection:
+        return read(connection, store.namespace, name)
+
+
+def listed(store: Store) -> list[Record]:
+    query = select(jobs).where(jobs.c.namespace == store.namespace).order_by(jobs.c.name)
+    with store.reading() as connection:
+        return list(connection.execute(query))
+
+
+def names(store: Store) -> list[str]:
+    query = select(jobs.c.name).where(jobs.c.namespace == store.namespace)
+    with store.reading() as connection:
+        return list(connection.scalars(query))
+
+
+def require(store: Store, name: str, also_known: Iterable[str] = ()) -> Record:
+    if row := find(store, name):
+        return row
+    raise unknown("job", name, [*names(store), *also_known])
+
+
+def reserve_rate(store: Store, job_id: int, seconds: float, patience: float) -> float:
+    """Book `seconds` of the job's rate, and return the wait until they begin.
+
+    Nothing is booked if the wait would be longer than `patience`.
+    """
+    with store.change() as change:
+        job = lock(change, job_id)
+        wait: float = max(job.row.rate_at - job.now, 0.0)
+        if wait <= patience:
+            booked = job.now + wait + seconds
+            write(change, job_id, rate_at=booked)
+        return wait

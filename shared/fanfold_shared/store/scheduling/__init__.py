@@ -1,0 +1,1 @@
+"""How runs come to exist: a schedule's slots, triggers and backfills."""

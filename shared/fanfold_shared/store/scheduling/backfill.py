@@ -1,0 +1,96 @@
+"""Runs a job's slots of other days, and leaves out those that need no run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import islice, takewhile
+from typing import Literal, NamedTuple
+
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.schedules import After, Delay, slots
+from fanfold_shared.schedules.slots import When
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.scheduling import periods, timetable, triggers
+from fanfold_shared.store.schema import runs
+from fanfold_shared.store.work import control
+from fanfold_shared.store.work.settle import FINAL
+
+MOST_SLOTS = 10_000
+
+
+class Step(NamedTuple):
+    slot: datetime  # in the schedule's zone
+    action: Literal["run", "rerun", "retry", "leave"]
+    why: str = ""
+    run_id: int | None = None
+
+
+def plan(
+    store: Store,
+    job: Record,
+    first: When,
+    last: When,
+    *,
+    rerun: bool = False,
+    code: timetable.Code | None = None,
+) -> list[Step]:
+    """What to do about each past slot from `first` to `last`. A day includes all its slots."""
+    head = timetable.head_of(store, job)
+    schedule, zone = timetable.schedule_of(head, code), timetable.zone_of(head)
+    if schedule is None or isinstance(schedule, Delay | After):
+        raise UsageError(
+            f"The slots of job {job.name!r} cannot be listed: it fires {timetable.in_words(head)}. "
+            "Name the app with --app if that takes its code, or use `fanfold trigger --slot`."
+        )
+    start = slots.start_of(slots.read_when(first, zone, "--from"), zone)
+    end = slots.end_of(slots.read_when(last, zone, "--to"), zone)
+    if end < start:
+        raise UsageError(f"--from {first} is later than --to {last}.")
+    end = min(end, datetime.fromtimestamp(job.now, UTC))
+    within = takewhile(lambda slot: slot <= end, timetable.slots_from(head, schedule, start))
+    found = list(islice(within, MOST_SLOTS + 1))
+    if len(found) > MOST_SLOTS:
+        raise UsageError(
+            f"That is more than {MOST_SLOTS:,} slots, which is the limit of one backfill. "
+            f"It is reached at {found[-2].astimezone(zone)}."
+        )
+    history = periods.history_of(job).where(runs.c.scheduled_for.between(start, end))
+    with store.reading() as connection:
+        by_slot = {run.scheduled_for: run for run in connection.execute(history)}
+    by_slot = periods.stand_ins(store, job, head, schedule, found) | by_slot
+    steps = (_step(job, slot, by_slot.get(slot), rerun) for slot in found)
+    return [step._replace(slot=step.slot.astimezone(zone)) for step in steps]
+
+
+def _step(job: Record, slot: datetime, run: Record | None, rerun: bool) -> Step:
+    if run and run.state not in FINAL:
+        return Step(slot, "leave", f"run {run.id} is {run.state}", run.id)
+    if run and run.state != "succeeded" and not (run.pruned_at or rerun):
+        ending = "failed" if run.state == "failed" else "was cancelled"
+        return Step(slot, "retry", f"run {run.id} {ending}", run.id)
+    if run:
+        too_old = ", and is too old to retry" * bool(run.state != "succeeded" and run.pruned_at)
+        why = f"run {run.id} {run.state}{too_old}"
+        if run.scheduled_for != slot:
+            why += ", for the same period at another time"
+    elif job.forgotten_upto and slot <= job.forgotten_upto:
+        why = "it is older than the job's history, so it may have run"
+    else:
+        return Step(slot, "run")
+    return Step(slot, "rerun" if rerun else "leave", why, run.id if run else None)
+
+
+def carry_out(
+    store: Store, job: Record, steps: Sequence[Step], request: triggers.Request
+) -> list[int]:
+    """Hand the runs to the fleet, oldest slot first, and return their ids."""
+    run_ids = []
+    for step in steps:
+        if step.action == "retry" and step.run_id:
+            if step.run_id not in run_ids:  # one of an earlier schedule can stand for several
+                control.retry(store, step.run_id)
+                run_ids.append(step.run_id)
+        elif step.action != "leave":
+            one = replace(request, slot=step.slot, rerun=step.action == "rerun", origin="backfill")
+            run_ids.append(triggers.trigger(store, job, one))
+    return run_ids

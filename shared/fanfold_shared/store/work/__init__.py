@@ -1,0 +1,1 @@
+"""Runs and shards, from the claim to the run's end."""

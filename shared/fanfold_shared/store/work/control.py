@@ -1,0 +1,168 @@
+"""What operators do to a run: pause, resume, cancel, retry, and change its limits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from sqlalchemy import bindparam, select, update
+
+from fanfold_shared.db.faults import again_after_deadlock, again_after_disconnect
+from fanfold_shared.model import lanes
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.store import registry
+from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.registry import LockedJob
+from fanfold_shared.store.schema import jobs, runs, shards
+from fanfold_shared.store.work import allowance, settle, totals
+
+_RUN = (
+    select(runs, jobs.c.name.label("job"))
+    .join_from(runs, jobs, jobs.c.id == runs.c.job_id)
+    .where(runs.c.id == bindparam("run"), runs.c.namespace == bindparam("namespace"))
+)
+
+
+@again_after_disconnect
+def find(store: Store, run_id: int) -> Record:
+    with store.reading() as connection:
+        this = {"run": run_id, "namespace": store.namespace}
+        if 0 < run_id < 2**63 and (run := connection.execute(_RUN, this).first()):
+            return run
+    raise UsageError(f"There is no run {run_id}. `fanfold status` lists the recent ones.")
+
+
+def totals_of(store: Store, run_id: int) -> totals.Totals:
+    with store.reading() as connection:
+        return totals.read(connection, run_id)
+
+
+def cause_of_failure(store: Store, run: Record) -> str | None:
+    if run.error or run.state != "failed":
+        return cast(str | None, run.error)
+    with store.reading() as connection:
+        return settle.last_error(connection, run.id)
+
+
+@contextmanager
+def _locked(store: Store, run_id: int) -> Iterator[tuple[Change, LockedJob, Record]]:
+    job_id = find(store, run_id).job_id
+    with store.change() as change:
+        job = registry.lock(change, job_id)
+        yield change, job, settle.read_run(change, run_id)
+
+
+def _take_up(change: Change, job: LockedJob, run: Record, **values: object) -> None:
+    settle.revise(change, run, state="waiting", **values)
+    settle.advance(change, job, run.id)  # starts it, if its turn has come
+    settle.advance(change, job, run.id)  # and then fills its window
+
+
+def _require(run: Record, action: str, *states: str) -> None:
+    if run.state not in states:
+        cure = " Use `retry` to do what is left." if run.state in ("failed", "cancelled") else ""
+        raise UsageError(f"Run {run.id} cannot be {action}: its state is {run.state}.{cure}")
+
+
+@again_after_deadlock
+def pause(store: Store, run_id: int) -> None:
+    with _locked(store, run_id) as (change, _, run):
+        _require(run, "paused", "waiting", "running", "paused")
+        settle.pause(change, run)
+
+
+@again_after_deadlock
+def resume(store: Store, run_id: int) -> None:
+    with _locked(store, run_id) as (change, job, run):
+        _require(run, "resumed", "waiting", "running", "paused")
+        if run.state == "paused":
+            _take_up(change, job, run)
+
+
+@again_after_deadlock
+def cancel(store: Store, run_id: int) -> None:
+    with _locked(store, run_id) as (change, job, run):
+        if run.state != "cancelled":
+            _require(run, "cancelled", "waiting", "running", "paused")
+            cancel_locked(change, job, run)
+            settle.admit(change, job)
+
+
+def cancel_locked(change: Change, job: LockedJob, run: Record) -> None:
+    """End the run now. Batches in hand find their shards cancelled, and roll back."""
+    settle.cancel_shards(change, run.id)
+    settle.revise(change, run)
+    settle.end(change, job, run, "cancelled")
+
+
+@again_after_deadlock
+def retry(store: Store, run_id: int) -> None:
+    """Open again the shards that failed or were cancelled, and no others."""
+    with _locked(store, run_id) as (change, job, run):
+        if run.state not in ("failed", "cancelled"):
+            raise UsageError(
+                f"Only a failed or cancelled run can be retried, and run {run_id} is {run.state}."
+            )
+        if run.pruned_at:
+            raise UsageError(f"Run {run_id} is too old to retry: its progress has been cleaned up.")
+        of_run = shards.c.run_id == run_id
+        undone = update(shards).where(of_run, shards.c.state.in_(("failed", "cancelled", "ready")))
+        change.execute(undone.where(shards.c.kind == "failure").values(state="closed"))
+        # They keep failed_at, or a list of bad rows would look like an outage.
+        afresh = {"attempts": 0, "trials": 0, "not_before": 0}
+        change.execute(undone.values(state="ready", **afresh))
+        # on_success keeps its one shard, whose receipt may show that it has committed.
+        began = change.execute(select(shards.c.id).where(of_run, shards.c.kind == "success"))
+        hook = "success" if began.first() else None
+        _take_up(change, job, run, error=None, ended_at=None, hook=hook)
+
+
+@again_after_deadlock
+def set_limits(store: Store, run_id: int, **limits: float | None) -> None:
+    """Give the run a `concurrency` or a `rate` of its own. None goes back to the job's."""
+    with _locked(store, run_id) as (change, job, run):
+        _require(run, "given limits", "waiting", "running", "paused")
+        settle.revise(change, run, **limits)
+        allowance.withdraw(change, run_id)
+        settle.advance(change, job, run_id)
+
+
+@again_after_deadlock
+def adopt(store: Store, run_id: int, node: str) -> None:
+    """Have one node do the rest of the run."""
+    with _locked(store, run_id) as (change, job, run):
+        if run.state not in settle.FINAL:
+            allowance.move(change, run, node)
+            settle.revise(change, run)
+            settle.advance(change, job, run_id)
+
+
+def unserved_before(store: Store, run: Record) -> list[int]:
+    """The runs that this one waits behind, or is, which no live process would ever finish."""
+    query = (
+        select(runs.c.id, runs.c.queue, runs.c.home)
+        .where(runs.c.job_id == run.job_id, runs.c.state.in_(("waiting", "running")))
+        .where((runs.c.id <= run.id) | (runs.c.state == "running"))
+        .where(runs.c.start_at <= store.now())
+    )
+    store.forget_fleet()
+    with store.reading() as connection:
+        fleet = store.fleet(connection)
+        return [
+            each.id
+            for each in connection.execute(query)
+            if each.home not in fleet.lanes and not fleet.threads(lanes.for_queue(each.queue))
+        ]
+
+
+def refuse_if_blocked(store: Store, job: Record) -> None:
+    """A caller that waits for its run would wait for ever behind paused ones."""
+    query = select(runs.c.id).where(
+        runs.c.job_id == job.id, runs.c.state == "paused", runs.c.started_at.is_not(None)
+    )
+    with store.reading() as connection:
+        paused = connection.scalars(query.order_by(runs.c.id)).all()
+    if len(paused) >= registry.settings_of(job).max_runs:
+        raise UsageError(
+            f"Run {paused[0]} of job {job.name!r} is paused, and a new one would wait behind it. "
+            f"Use `fanfold resume {paused[0]}` or `fanfold cancel {paused[0]}`."
+        )

@@ -1,0 +1,64 @@
+"""Progress that commits with a handler's writes in a database other than Fanfold's own."""
+
+import weakref
+
+from sqlalchemy import Connection, bindparam, exc, insert, inspect, select, update
+
+from fanfold_shared.db.clock import NOW
+from fanfold_shared.db.database import Database
+from fanfold_shared.model.errors import ClaimLost
+from fanfold_shared.store.migrate import changing_schema
+from fanfold_shared.store.schema import receipts
+from fanfold_shared.store.work.shards import Claim, Progress
+
+_THIS = (receipts.c.run_token == bindparam("run"), receipts.c.shard_id == bindparam("shard"))
+_LOCK = select(receipts).where(*_THIS).with_for_update()
+_ADD = insert(receipts).values(created_at=NOW)
+_WRITE = update(receipts).where(*_THIS)
+_CHECKPOINT = _WRITE.where(
+    receipts.c.epoch == bindparam("at_epoch"), receipts.c.checkpoints == bindparam("previous")
+)
+_with_table: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def ensure_table(database: Database) -> None:
+    if database in _with_table:
+        return
+    with database.reading() as connection:
+        exists = inspect(connection).has_table(receipts.name)
+    if not exists:
+        cure = (
+            "A job keeps its progress where it writes: let this user create the table "
+            "fanfold_receipts there, or name a database that takes writes with writes_to=."
+        )
+        with changing_schema(database, cure) as connection:
+            receipts.create(connection, checkfirst=True)
+    _with_table.add(database)
+
+
+def take_over(database: Database, claim: Claim) -> None:
+    """Fence out earlier owners, and adopt the receipt's progress if it is ahead."""
+    ensure_table(database)
+    this = {"run": claim.row.token, "shard": claim.id}
+    progress = claim.progress
+    try:
+        with database.transaction() as connection:
+            receipt = connection.execute(_LOCK, this).first()
+            if receipt and receipt.epoch > claim.row.epoch:
+                raise ClaimLost(f"shard {claim.id} has a later owner")
+            if receipt and receipt.checkpoints > progress.checkpoints:
+                progress = Progress(*(getattr(receipt, field) for field in Progress._fields))
+            values = {"epoch": claim.row.epoch, **progress._asdict()}
+            if receipt:
+                connection.execute(_WRITE, this | values)
+            else:
+                connection.execute(_ADD, {"run_token": this["run"], "shard_id": claim.id, **values})
+    except exc.IntegrityError:
+        return take_over(database, claim)  # another owner inserted it meanwhile
+    claim.progress = progress
+
+
+def checkpoint(connection: Connection, claim: Claim, progress: Progress) -> None:
+    fence = claim.fence | {"run": claim.row.token, "previous": claim.progress.checkpoints}
+    if not connection.execute(_CHECKPOINT, fence | progress._asdict()).rowcount:
+        raise ClaimLost(f"shard {claim.id} has a later owner")

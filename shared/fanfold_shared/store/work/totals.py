@@ -1,0 +1,81 @@
+"""A run's totals: those in its own row, and those still in its shards."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, and_, bindparam, case, func, select, update
+
+from fanfold_shared.model import counters
+from fanfold_shared.store.core import Change, Record
+from fanfold_shared.store.schema import runs, shards
+
+_UNFOLDED = ("ready", "queued", "running", "closed", "failed", "cancelled")
+_LEFT = case((shards.c.size > shards.c.done, shards.c.size - shards.c.done), else_=0)
+# One statement, so that a fold meanwhile counts nothing twice. Equal counters share a group.
+_PARTS = (
+    select(
+        shards.c.state,
+        shards.c.counters,
+        func.count().label("shards"),
+        func.sum(shards.c.done).label("done"),
+        func.sum(_LEFT).label("rows_left"),
+    )
+    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(_UNFOLDED))
+    # MySQL groups long text by its start, so a shard that has counters stands alone.
+    .group_by(
+        shards.c.state, shards.c.counters, case((shards.c.counters.is_not(None), shards.c.id))
+    )
+    .subquery()
+)
+_TOTALS = (
+    select(
+        runs.c.done.label("run_done"),
+        runs.c.failed.label("run_failed"),
+        runs.c.counters.label("run_counters"),
+        _PARTS,
+    )
+    .outerjoin_from(runs, _PARTS, and_(runs.c.id == bindparam("run")))
+    .where(runs.c.id == bindparam("run"))
+)
+_CLOSED = select(shards.c.id, shards.c.done, shards.c.counters, shards.c.progressed_at).where(
+    shards.c.run_id == bindparam("run"), shards.c.state == "closed"
+)
+_FOLDED = (
+    update(shards).where(shards.c.id.in_(bindparam("ids", expanding=True))).values(state="done")
+)
+_IDS_PER_STATEMENT = 5_000
+
+
+@dataclass(frozen=True)
+class Totals:
+    done: int
+    failed: int
+    left: int  # an estimate, which covers only what has been planned
+    counters: counters.Counters
+
+
+def read(connection: Connection, run_id: int) -> Totals:
+    parts = connection.execute(_TOTALS, {"run": run_id}).all()
+    return Totals(
+        done=parts[0].run_done + sum(int(part.done or 0) for part in parts),
+        failed=parts[0].run_failed
+        + sum(int(part.rows_left) for part in parts if part.state == "failed"),
+        left=sum(int(p.rows_left) for p in parts if p.state not in (None, "failed", "closed")),
+        counters=counters.total(parts[0].run_counters, *(part.counters for part in parts)),
+    )
+
+
+def fold(change: Change, run: Record) -> dict[str, Any]:
+    """Mark the closed shards done, and return the run's values with their totals added.
+
+    The caller holds the job's lock, and writes those values in the same transaction.
+    """
+    closed = change.execute(_CLOSED, {"run": run.id}).all()
+    for start in range(0, len(closed), _IDS_PER_STATEMENT):
+        some = closed[start : start + _IDS_PER_STATEMENT]
+        change.execute(_FOLDED, {"ids": [shard.id for shard in some]})
+    return {
+        "done": run.done + sum(shard.done for shard in closed),
+        "counters": counters.total(run.counters, *(shard.counters for shard in closed)),
+        "progressed_at": max(each.progressed_at or 0 for each in (run, *closed)) or None,
+    }

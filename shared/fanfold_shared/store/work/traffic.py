@@ -1,0 +1,102 @@
+"""What is queued and running now, for those who decide what to ring, split or hand back."""
+
+from collections.abc import Collection
+
+from sqlalchemy import bindparam, func, select, update
+
+from fanfold_shared.db.clock import NOW
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.schema import runs, shards
+
+_POLLED_PER_LANE = 1_000
+
+_ACTIVE = (
+    select(
+        shards.c.lane,
+        shards.c.run_id,
+        shards.c.state,
+        shards.c.owner,
+        func.count().label("shards"),
+        (NOW - func.min(shards.c.queued_at)).label("waited"),
+    )
+    .where(shards.c.state.in_(("queued", "running")), shards.c.namespace == bindparam("namespace"))
+    .group_by(shards.c.lane, shards.c.run_id, shards.c.state, shards.c.owner)
+)
+_RUNS = select(
+    runs.c.id,
+    runs.c.revision,
+    runs.c.error.is_not(None).label("has_error"),
+    runs.c.state,
+    select(shards.c.id)
+    .where(shards.c.run_id == runs.c.id, shards.c.state == "ready", shards.c.kind == "work")
+    .where(shards.c.not_before <= NOW)
+    .exists()
+    .label("has_ready"),
+).where(runs.c.id.in_(bindparam("ids", expanding=True)))
+_IN_LANES = (
+    select(shards.c.id, shards.c.lane, shards.c.epoch)
+    .where(shards.c.state == "queued", shards.c.namespace == bindparam("namespace"))
+    .where(shards.c.lane.in_(bindparam("lanes", expanding=True)))
+)
+_QUEUED = _IN_LANES.order_by(shards.c.queued_at, shards.c.id)
+_NTH_QUEUED = _IN_LANES.offset(bindparam("before")).limit(1)
+_CHILDREN = select(func.count()).where(
+    shards.c.run_id == bindparam("run"), shards.c.parent_id == bindparam("parent")
+)
+_WAKING = (
+    select(runs.c.id, runs.c.job_id, (runs.c.wake_at - NOW).label("wait"))
+    .where(runs.c.namespace == bindparam("namespace"), runs.c.wake_at.is_not(None))
+    .order_by(runs.c.wake_at)
+    .limit(bindparam("most"))
+)
+
+
+def active(store: Store) -> list[Record]:
+    """Counts of queued and running shards, by lane, run and owner."""
+    with store.reading() as connection:
+        return list(connection.execute(_ACTIVE, {"namespace": store.namespace}))
+
+
+def run_states(store: Store, run_ids: Collection[int]) -> dict[int, Record]:
+    with store.reading() as connection:
+        return {run.id: run for run in connection.execute(_RUNS, {"ids": list(run_ids)})}
+
+
+def queued(store: Store, lanes: Collection[str]) -> list[Record]:
+    with store.reading() as connection:
+        query = _QUEUED.limit(_POLLED_PER_LANE * len(lanes))
+        return list(connection.execute(query, {"namespace": store.namespace, "lanes": list(lanes)}))
+
+
+def has_queued(store: Store, lanes: list[str], count: int) -> bool:
+    with store.reading() as connection:
+        wanted = {"namespace": store.namespace, "lanes": lanes, "before": count - 1}
+        return connection.execute(_NTH_QUEUED, wanted).first() is not None
+
+
+def children_of(store: Store, run_id: int, parent_id: int) -> int:
+    with store.reading() as connection:
+        return connection.execute(_CHILDREN, {"run": run_id, "parent": parent_id}).scalar_one()
+
+
+def ring_again(store: Store, lane: str, waited: float, most: int) -> int:
+    """Ring for the shards that have been queued longest, in case their doorbells were lost."""
+    query = _QUEUED.where(shards.c.queued_at < NOW - waited).limit(most)
+    with store.change() as change:
+        this = {"namespace": store.namespace, "lanes": [lane]}
+        ids = list(change.execute(query.with_for_update(skip_locked=True), this).scalars())
+        change.execute(update(shards).where(shards.c.id.in_(ids)).values(queued_at=NOW))
+        change.rings[lane] += ids
+    return len(ids)
+
+
+def waking(store: Store, most: int, job_id: int | None = None) -> list[Record]:
+    """The runs that are next to be settled, with the seconds until each is due."""
+    query = _WAKING if job_id is None else _WAKING.where(runs.c.job_id == job_id)
+    with store.reading() as connection:
+        return list(connection.execute(query, {"namespace": store.namespace, "most": most}))
+
+
+def postpone(store: Store, run_id: int, seconds: float) -> None:
+    with store.statement() as connection:
+        connection.execute(update(runs).where(runs.c.id == run_id).values(wake_at=NOW + seconds))
