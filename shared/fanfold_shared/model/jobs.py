@@ -57,6 +57,7 @@ class Job:
         self.name = self.options.name
         self.is_plain = self.options.over is None
         self.hooks: dict[str, list[Handler]] = {"success": [], "failure": []}
+        self.waits_for_writers = True  # before `ctx.window` is read; not so in tests
         self.timeout = None if self.is_plain else BATCH_TIMEOUT
         if self.options.timeout is not None:
             self.timeout = to_seconds(self.options.timeout, f"The timeout of job {self.name!r}")
