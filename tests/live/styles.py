@@ -1,0 +1,209 @@
+"""Ways to write a handler, each beside what a plain loop would do to one account.
+
+A handler calls `pause(numbers)` once it has read those accounts and before it writes them. That is
+when the application gets its turn.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+ROWS = ("table", "name", "join")
+OBJECTS = ("model", "model join")
+OFFSPRING = 1000  # added to an account's number, for a new key or a new account
+TOP_TIER = 6
+
+
+class Style(NamedTuple):
+    handler: Callable  # of (tables, batch, ctx, pause)
+    serial: Callable  # of (tables, account, accounts, owners), all plain dicts
+    forms: tuple  # of the sources that it can take
+    deposit: str = "cents"  # where a deposit is most at risk: "cents", "wallet" or "owner"
+    writes_source: bool = True
+    may_be_refused: bool = False
+    walk: str | None = None  # the only one on which it tells anything
+
+
+def grown(cents):
+    """Gives another result before a deposit than after it."""
+    return cents * 2 + 1
+
+
+def _update(tables, ctx, row, **values):
+    accounts = tables.accounts
+    ctx.db.execute(accounts.update().where(accounts.c.number == row.number).values(values))
+
+
+def _one_by_one(batch, pause):
+    for row in batch:
+        pause([row.number])
+        yield row
+
+
+# What a plain loop does.
+
+
+def grow(tables, account, accounts, owners):
+    account["cents"] = grown(account["cents"])
+
+
+def grow_wallet(tables, account, accounts, owners):
+    account["wallet"]["cents"] = grown(account["wallet"]["cents"])
+
+
+def pay_owner(tables, account, accounts, owners):
+    owners[account["owner_id"]] += account["number"]
+
+
+def delete(tables, account, accounts, owners):
+    del accounts[account["number"]]
+
+
+def delete_if_due(tables, account, accounts, owners):
+    if account["state"] == "due":
+        del accounts[account["number"]]
+
+
+def close_and_grow(tables, account, accounts, owners):
+    account.update(state="closed", cents=grown(account["cents"]))
+
+
+def sweep(tables, account, accounts, owners):
+    owners[account["owner_id"]] += account["cents"]
+    account["cents"] = 0
+
+
+def promote(tables, account, accounts, owners):
+    account.update(tier=min(account["tier"] + 1, TOP_TIER), cents=grown(account["cents"]))
+
+
+def rekey(tables, account, accounts, owners):
+    account.update(tables.key(account["number"] + OFFSPRING), cents=grown(account["cents"]))
+
+
+def beget(tables, account, accounts, owners):
+    account["cents"] = grown(account["cents"])
+    accounts[account["number"] + OFFSPRING] = tables.new_account(account["number"] + OFFSPRING)
+
+
+# The same as handlers.
+
+
+def orm_attribute(tables, batch, ctx, pause):
+    for account in _one_by_one(batch, pause):
+        account.cents = grown(account.cents)
+
+
+def orm_json(tables, batch, ctx, pause):
+    for account in _one_by_one(batch, pause):
+        account.wallet["cents"] = grown(account.wallet["cents"])
+
+
+def orm_relationship(tables, batch, ctx, pause):
+    for account in batch:
+        cents = account.owner.cents
+        pause([account.number])
+        account.owner.cents = cents + account.number
+
+
+def orm_delete(tables, batch, ctx, pause):
+    for account in _one_by_one(batch, pause):
+        if account.state == "due":
+            ctx.session.delete(account)
+
+
+def core_write_back(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, cents=grown(row.cents))
+
+
+def core_json(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        row.wallet["cents"] = grown(row.wallet["cents"])
+        _update(tables, ctx, row, wallet=row.wallet)
+
+
+def text_write_back(tables, batch, ctx, pause):
+    values = [{"n": row.number, "cents": grown(row.cents)} for row in _one_by_one(batch, pause)]
+    update = f"UPDATE {tables.accounts.name} SET cents = :cents WHERE number = :n"
+    ctx.db.execute(sa.text(update), values)
+
+
+def other_table(tables, batch, ctx, pause):
+    owners = tables.owners
+    for row in batch:
+        cents = ctx.db.scalar(sa.select(owners.c.cents).where(owners.c.id == row.owner_id))
+        pause([row.number])
+        ctx.db.execute(
+            owners.update().where(owners.c.id == row.owner_id).values(cents=cents + row.number)
+        )
+
+
+def set_update(tables, batch, ctx, pause):
+    """Its first statement takes the rows out of the source's filter."""
+    accounts = tables.accounts
+    pause(batch.where)
+    ctx.db.execute(accounts.update().where(batch.where).values(state="closed"))
+    ctx.db.execute(accounts.update().where(batch.where).values(cents=grown(accounts.c.cents)))
+
+
+def set_update_of_groups(tables, batch, ctx, pause):
+    accounts = tables.accounts
+    pause(batch.where)
+    ctx.db.execute(accounts.update().where(batch.where).values(cents=grown(accounts.c.cents)))
+
+
+def set_delete(tables, batch, ctx, pause):
+    pause(batch.where)
+    ctx.db.execute(tables.accounts.delete().where(batch.where))
+
+
+def sweep_to_owner(tables, batch, ctx, pause):
+    owners, rows = tables.owners, list(batch)
+    pause(batch.where)
+    for row in rows:
+        owner = owners.update().where(owners.c.id == row.owner_id)
+        ctx.db.execute(owner.values(cents=owners.c.cents + row.cents))
+    ctx.db.execute(tables.accounts.update().where(batch.where).values(cents=0))
+
+
+def move_by_column(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, tier=min(row.tier + 1, TOP_TIER), cents=grown(row.cents))
+
+
+def move_key(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, **tables.key(row.number + OFFSPRING), cents=grown(row.cents))
+
+
+def insert_into_source(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, cents=grown(row.cents))
+        if row.number < 3 * OFFSPRING:  # so that a run which meets its own rows still ends
+            ctx.db.execute(tables.accounts.insert(), tables.new_account(row.number + OFFSPRING))
+
+
+_ANY = (*ROWS, *OBJECTS)
+_ON_OWNER = {"deposit": "owner", "writes_source": False}
+STYLES = {
+    "ORM attribute": Style(orm_attribute, grow, OBJECTS),
+    "ORM JSON in place": Style(orm_json, grow_wallet, OBJECTS, "wallet"),
+    "ORM lazy": Style(orm_relationship, pay_owner, OBJECTS, **_ON_OWNER),
+    "ORM joined": Style(orm_relationship, pay_owner, ("joinedload",), **_ON_OWNER),
+    "ORM selectin": Style(orm_relationship, pay_owner, ("selectinload",), **_ON_OWNER),
+    "ORM delete": Style(orm_delete, delete_if_due, OBJECTS),
+    "Core write-back": Style(core_write_back, grow, _ANY),
+    "Core JSON in place": Style(core_json, grow_wallet, ("table", "join"), "wallet"),
+    "text write-back": Style(text_write_back, grow, _ANY),
+    "other table": Style(other_table, pay_owner, _ANY, **_ON_OWNER),
+    "set update": Style(set_update, close_and_grow, _ANY),
+    "set update of groups": Style(set_update_of_groups, grow, ("group by",)),
+    "set delete": Style(set_delete, delete, (*_ANY, "group by")),
+    "sweep": Style(sweep_to_owner, sweep, ROWS),
+    "sweep of groups": Style(sweep_to_owner, sweep, ("group by",)),
+    "move by= column": Style(move_by_column, promote, _ANY, may_be_refused=True, walk="by"),
+    "move key": Style(move_key, rekey, ROWS, may_be_refused=True),
+    "insert into source": Style(insert_into_source, beget, _ANY, may_be_refused=True),
+}
