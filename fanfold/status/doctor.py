@@ -91,7 +91,7 @@ def _broker(app: App) -> Check:
     except UsageError as error:
         return _fault("broker", str(error), cure)
     try:
-        transport.ring(lanes.PLAN, [_NO_SHARD])
+        transport.publish(lanes.PLAN, [_NO_SHARD])
         if transport.flush(_BROKER_SECONDS):
             return _ok("broker", "It confirmed a message.")
         return _fault("broker", transport.problem or "It did not confirm a message.", cure)

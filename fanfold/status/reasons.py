@@ -9,11 +9,9 @@ from fanfold.status.snapshot import SILENT_SECONDS, Snapshot
 from fanfold_shared.model import lanes
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports import fleet, runs, shards
-from fanfold_shared.store.work.settle import AFTER_THE_REST
 
 STUCK_SECONDS = 10.0  # a shorter batch is shown with its stack, but is no fault yet
 _MOST_OF_A_KIND = 3
-_LEFT_BY = "Left by "  # begins the error of a shard that a process's code could not do
 _ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node"}
 
 NO_TICKER = Reason(
@@ -158,13 +156,13 @@ def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[
             yield unserved(lane)
     elif any(group.state == "running" and group.errors < group.shards for group in groups):
         return
-    elif left := next((each for each in troubles if each.error.startswith(_LEFT_BY)), None):
+    elif left := next((each for each in troubles if each.needs_other_code), None):
         yield _other_code(progress, lane, left.error)
     elif progress.run.held_since or len(waiting) < len(groups):
         return
     elif all(group.delayed == group.shards for group in waiting):
-        due = min(group.next_due for group in waiting)
-        when = "after the other rows" if due == AFTER_THE_REST else f"in {briefly(due - seen.now)}"
+        due = min((group.next_due for group in waiting if group.next_due), default=None)
+        when = "after the other rows" if due is None else f"in {briefly(due - seen.now)}"
         yield Reason(
             code="backoff",
             message=f"What is left is tried again {when}.{_last_error(troubles)}",

@@ -68,11 +68,11 @@ class Doorbells:
         self.rung = []
         self.lanes = {}
 
-    def ring(self, lane, shard_ids):
+    def publish(self, lane, shard_ids):
         self.rung += shard_ids
         self.lanes |= dict.fromkeys(shard_ids, lane)
 
-    def nudge(self, topic):
+    def notify(self, topic):
         pass
 
     def listen(self, on_nudge):

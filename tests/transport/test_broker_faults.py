@@ -20,20 +20,20 @@ def broker_url(broker):
 
 def test_tls_carries_rings(connect, broker):
     transport = connect(broker.url)
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert Slot(transport).take() == 1
 
 
 def test_an_unknown_certificate_is_not_trusted(connect, broker):
     transport = connect(urlsplit(broker.url)._replace(query="").geturl())
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert "CERTIFICATE_VERIFY_FAILED" in wait_until(lambda: transport.problem)
 
 
 def test_a_wrong_password_is_named_but_not_shown(connect, broker_url, caplog):
     caplog.set_level("DEBUG")
     transport = connect(broker_url.replace(":guest@", ":hunter2@"))
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     problem = wait_until(lambda: transport.problem)
     assert "ACCESS_REFUSED" in problem
     assert "hunter2" not in problem + caplog.text
@@ -42,12 +42,12 @@ def test_a_wrong_password_is_named_but_not_shown(connect, broker_url, caplog):
 def test_a_memory_alarm_holds_up_rings_but_not_slots(connect, broker):
     transport = connect()
     slot = Slot(transport)
-    transport.ring(LANE, [1, 2])
+    transport.publish(LANE, [1, 2])
     assert transport.flush(30)
     broker.memory_alarm(True)
     try:
-        wait_until(lambda: transport.nudge("runs") or transport.problem)
-        transport.ring(LANE, [3])
+        wait_until(lambda: transport.notify("runs") or transport.problem)
+        transport.publish(LANE, [3])
         assert "blocked" in transport.problem
         assert not transport.flush(30)
         assert [slot.take(), slot.take()] == [1, 2]
@@ -62,27 +62,27 @@ def test_rings_and_nudges_move_again_after_a_wipe(connect, broker):
     heard = []
     there.listen(heard.append)
     slot = Slot(there)
-    here.ring(LANE, [1])
+    here.publish(LANE, [1])
     assert slot.take() == 1
     assert here.flush(30)
     slot.ask()
     broker.crash()
     assert "unreachable" in wait_until(lambda: there.problem)
-    here.ring(LANE, [2])
+    here.publish(LANE, [2])
     broker.wipe()
     assert slot.answer() == 2
-    wait_until(lambda: here.nudge("runs") or heard)
+    wait_until(lambda: here.notify("runs") or heard)
     wait_until(lambda: here.problem is there.problem is None)
 
 
 def test_a_queue_made_just_before_a_crash_works_again(connect, broker, monkeypatch):
     monkeypatch.setattr("fanfold_shared.transport.rabbit_consumer.SUBSCRIBE_SECONDS", 1.5)
     transport = connect()
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert transport.flush(30)
     broker.crash()
     broker.start()
     slot = Slot(transport).ask()
-    wait_until(lambda: transport.ring(LANE, [1]) or slot.has_answer())  # as the sweeper would
+    wait_until(lambda: transport.publish(LANE, [1]) or slot.has_answer())  # as the sweeper would
     assert slot.answer() == 1
     wait_until(lambda: transport.flush(30) and transport.problem is None)

@@ -17,7 +17,7 @@ from tests.waiting import wait_until
 def test_a_busy_slot_is_given_no_second_shard(connect, admin):
     transport = connect()
     busy, free = Slot(transport), Slot(transport)
-    transport.ring(LANE, [1, 2, 3, 4])
+    transport.publish(LANE, [1, 2, 3, 4])
     assert busy.take() == 1
     assert [free.take() for _ in range(3)] == [2, 3, 4]
 
@@ -25,7 +25,7 @@ def test_a_busy_slot_is_given_no_second_shard(connect, admin):
 def test_256_slots_take_one_shard_each(connect):
     transport = connect()
     slots = [Slot(transport).ask() for _ in range(256)]
-    transport.ring(LANE, range(256))
+    transport.publish(LANE, range(256))
     assert sorted(slot.answer() for slot in slots) == list(range(256))
 
 
@@ -33,7 +33,7 @@ def test_a_client_connects_at_its_first_ring_and_only_once(connect, proxy, admin
     transport = connect(proxy.url)
     assert transport.flush(1)
     assert proxy.connections == 0
-    transport.ring(LANE, range(2500))
+    transport.publish(LANE, range(2500))
     assert transport.flush(30)
     assert proxy.connections == 1
     wait_until(lambda: admin.counts() == (2500, 0))
@@ -43,7 +43,7 @@ def test_a_client_connects_at_its_first_ring_and_only_once(connect, proxy, admin
 
 def test_closing_sends_what_was_just_rung(connect):
     client = connect()
-    client.ring(LANE, [7])
+    client.publish(LANE, [7])
     client.close()
     assert Slot(connect()).take() == 7
 
@@ -60,21 +60,21 @@ def test_bad_messages_are_logged_and_dropped(connect, admin, caplog):
 def test_a_queue_deleted_under_a_consumer_comes_back(connect, admin):
     transport = connect()
     busy, idle = Slot(transport), Slot(transport)
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert busy.take() == 1
     idle.ask()
     wait_until(lambda: admin.counts() == (0, 2))
     admin.channel.queue_delete(admin.queue)
-    transport.ring(LANE, [2, 3])
+    transport.publish(LANE, [2, 3])
     assert {idle.answer(), busy.take()} == {2, 3}
 
 
 def test_a_queue_deleted_under_a_publisher_comes_back(connect, admin):
     transport = connect()
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert transport.flush(30)
     admin.channel.queue_delete(admin.queue)
-    transport.ring(LANE, [2])
+    transport.publish(LANE, [2])
     assert transport.flush(30)
     assert Slot(transport).take() == 2
 
@@ -83,8 +83,8 @@ def test_a_refused_queue_is_named_and_stops_no_other_lane(connect, admin):
     admin.channel.queue_declare(admin.queue, durable=True, arguments={"x-queue-type": "classic"})
     transport = connect()
     refused = Slot(transport).ask()
-    transport.ring(LANE, [1])
-    transport.ring("plan", [2])
+    transport.publish(LANE, [1])
+    transport.publish("plan", [2])
     assert Slot(transport, "plan").take() == 2
     assert admin.queue in wait_until(lambda: transport.problem)
     admin.channel.queue_delete(admin.queue)
@@ -95,13 +95,13 @@ def test_a_refused_queue_is_named_and_stops_no_other_lane(connect, admin):
 def test_after_a_cut_only_waiting_slots_subscribe(connect, proxy, admin):
     transport = connect(proxy.url)
     busy, idle = Slot(transport), Slot(transport)
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     assert busy.take() == 1
     assert transport.flush(30)
     idle.ask()
     proxy.cut()
     assert idle.answer() == 1  # unacknowledged, so it comes again
-    transport.ring(LANE, [2])
+    transport.publish(LANE, [2])
     wait_until(lambda: admin.counts() == (1, 1))
     assert busy.take() == 2
 
@@ -111,7 +111,7 @@ def test_rings_wait_once_each_while_the_broker_is_away(connect, proxy, admin, ca
     proxy.down()
     transport = connect(proxy.url)
     for _ in range(3):
-        transport.ring(LANE, [1, 2])
+        transport.publish(LANE, [1, 2])
     assert not transport.flush(30)
     assert "unreachable" in transport.problem
     proxy.up()
@@ -124,7 +124,7 @@ def test_rings_wait_once_each_while_the_broker_is_away(connect, proxy, admin, ca
 def test_the_backlog_is_bounded_and_flush_owns_up(connect, proxy, admin):
     proxy.down()
     transport = connect(proxy.url)
-    transport.ring(LANE, range(2 * MOST_WAITING))
+    transport.publish(LANE, range(2 * MOST_WAITING))
     wait_until(lambda: transport.problem)
     proxy.up()
     wait_until(lambda: transport.problem is None)
@@ -137,12 +137,12 @@ def test_the_next_host_takes_over(connect, proxy, broker_url):
         proxy.down()
         transport = connect(f"{proxy.url}, {second.url}")
         slot = Slot(transport)
-        transport.ring(LANE, [1])
+        transport.publish(LANE, [1])
         assert slot.take() == 1
         assert second.connections == 2
         proxy.up()
         second.down()
-        transport.ring(LANE, [2])
+        transport.publish(LANE, [2])
         wait_until(lambda: slot.take() == 2)
         assert proxy.connections == 2
 
@@ -150,13 +150,13 @@ def test_the_next_host_takes_over(connect, proxy, broker_url):
 def test_a_long_held_delivery_is_acknowledged_and_brings_no_other(connect, admin):
     transport = connect(longest_hold=0.1)
     slot = Slot(transport)
-    transport.ring(LANE, [1, 2])
+    transport.publish(LANE, [1, 2])
     assert slot.take() == 1
     wait_until(lambda: admin.counts() == (1, 0))
     assert slot.take() == 2
     transport.close()
     transport = connect()
-    transport.ring(LANE, [3])
+    transport.publish(LANE, [3])
     assert Slot(transport).take() == 3
 
 
@@ -165,7 +165,7 @@ def test_closing_inboxes_loses_no_shard(connect):
     taken = []
     for shard_id in range(20):
         slot = Slot(transport).ask()
-        transport.ring(LANE, [shard_id])
+        transport.publish(LANE, [shard_id])
         if shard_id % 2:
             assert transport.flush(30)
         slot.inbox.close()
@@ -179,14 +179,14 @@ def test_closing_inboxes_loses_no_shard(connect):
 
 def test_a_private_lane_lives_only_with_its_consumer(connect, admin, namespace):
     client, worker = connect(), connect(longest_hold=0.1)
-    client.ring("work@a", [1])
+    client.publish("work@a", [1])
     assert client.flush(30)
     slot = Slot(worker, "work@a").ask()
-    wait_until(lambda: client.ring("work@a", [2]) or slot.has_answer())
+    wait_until(lambda: client.publish("work@a", [2]) or slot.has_answer())
     assert slot.answer() == 2
     wait_until(lambda: slot.inbox.consumer_tag is None)  # held too long, so the queue went
     slot.ask()
-    wait_until(lambda: client.ring("work@a", [3]) or slot.has_answer())
+    wait_until(lambda: client.publish("work@a", [3]) or slot.has_answer())
     assert slot.answer() in (2, 3)
     worker.close()
     # Another connection could not claim the name if the queue were still there.
@@ -198,11 +198,11 @@ def test_a_nudge_reaches_each_process_once(connect):
     heard_here, heard_there = [], []
     here.listen(heard_here.append)
     there.listen(heard_there.append)
-    wait_until(lambda: here.nudge("hello") or "hello" in heard_there)
-    wait_until(lambda: there.nudge("hi") or "hi" in heard_here)
-    here.nudge("run 7 é")
+    wait_until(lambda: here.notify("hello") or "hello" in heard_there)
+    wait_until(lambda: there.notify("hi") or "hi" in heard_here)
+    here.notify("run 7 é")
     wait_until(lambda: "run 7 é" in heard_there)
-    there.nudge("last")
+    there.notify("last")
     wait_until(lambda: "last" in heard_here)
     assert heard_here.count("run 7 é") == heard_there.count("run 7 é") == 1
 
@@ -213,7 +213,7 @@ def test_own_listeners_are_nudged_with_the_broker_away(connect, proxy):
     heard = queue.SimpleQueue()
     transport.listen(lambda topic: 1 / 0)
     transport.listen(heard.put)
-    transport.nudge("runs")
+    transport.notify("runs")
     assert heard.get_nowait() == "runs"
 
 
@@ -234,7 +234,7 @@ def test_a_password_shows_in_no_log_or_problem(connect, proxy, caplog):
     caplog.set_level(logging.DEBUG)
     proxy.down()
     transport = connect(f"amqp://guest:hunter2@127.0.0.1:{proxy.port}/")
-    transport.ring(LANE, [1])
+    transport.publish(LANE, [1])
     problem = wait_until(lambda: transport.problem)
     assert f"127.0.0.1:{proxy.port}" in problem
     assert problem in caplog.text
@@ -279,4 +279,4 @@ def test_hosts_are_split_at_commas_semicolons_and_spaces():
 
 def test_a_name_too_long_for_the_broker_is_refused(connect):
     with pytest.raises(UsageError, match="255 bytes"):
-        connect().ring("work." + "x" * 255, [1])
+        connect().publish("work." + "x" * 255, [1])

@@ -129,7 +129,14 @@ class Consumer:
         if isinstance(error, OtherShape):
             node.store.transport.leave_to_others(claim.id)
             # Each claim raises the epoch, so a shard that nobody can do comes round more slowly.
-            release(node, claim, min(0.01 * claim.row.epoch, 2), f"Left by {node.id}: {error}")
+            delay, why = min(0.01 * claim.row.epoch, 2), f"Left by {node.id}: {error}"
+            leave(
+                node,
+                claim,
+                lambda change, _: shards.release(
+                    change.connection, claim, delay, why, needs_other_code=True
+                ),
+            )
         elif isinstance(error, Postponed):
             release(node, claim, error.seconds, str(error))
         elif is_transient(error):

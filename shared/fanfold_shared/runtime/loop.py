@@ -8,10 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from sqlalchemy import exc
-
 from fanfold_shared.db.faults import is_transient
-from fanfold_shared.model import limits
+from fanfold_shared.model.error_text import in_words as in_words
+from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.model.errors import FanfoldError
 
 log = logging.getLogger("fanfold")
@@ -22,21 +21,11 @@ Result = TypeVar("Result")
 def _hide_passwords(record: logging.LogRecord) -> bool:
     """Formatters take a traceback's text from the record, so this holds for the user's too."""
     if record.exc_info:
-        record.exc_text = limits.without_passwords(
-            logging.Formatter().formatException(record.exc_info)
-        )
+        record.exc_text = without_passwords(logging.Formatter().formatException(record.exc_info))
     return True
 
 
 log.addFilter(_hide_passwords)
-
-
-def in_words(error: BaseException) -> str:
-    """One line on an error of Fanfold's own work, without the statement or its values."""
-    if isinstance(error, FanfoldError):
-        return str(error)
-    cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
-    return limits.summary_of(cause).splitlines()[0]
 
 
 def is_expected(error: BaseException) -> bool:

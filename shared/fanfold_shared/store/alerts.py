@@ -39,7 +39,7 @@ def record(change: Change, kind: str, job: str, run_id: int | None, message: str
         return
     delay = QUIET_SECONDS if len(recent) == BURST else 0
     change.execute(insert(alerts).values(created_at=NOW, send_at=NOW + delay, **subject, **news))
-    change.nudges.add(WAKE)
+    change.notifications.add(WAKE)
 
 
 def due(store: Store, job: str | None = None) -> list[Record]:

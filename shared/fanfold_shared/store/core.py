@@ -1,4 +1,4 @@
-"""The handle that every store function takes, and the transaction that rings after its commit."""
+"""The handle that every store function takes, and its transaction."""
 
 import threading
 import time
@@ -17,8 +17,8 @@ from fanfold_shared.transport.contract import Transport
 
 Record = Row[*tuple[Any, ...]]
 
-# The topics of nudges.
-IDLE = "idle"  # slots have nothing to do
+# The topics of notifications, which every process gets.
+IDLE = "idle"  # threads have nothing to do
 REVISED = "revised"  # a run was paused, cancelled or given other limits
 ENDED = "ended"  # a run that has a home got its final state
 RESIGNED = "resigned"  # the leader has given up its lease
@@ -34,7 +34,7 @@ _LIVE_NODES = select(nodes.c.id, nodes.c.lanes).where(
 
 
 class Fleet(NamedTuple):
-    """The live processes' slots, by node and lane."""
+    """The live processes' threads, by node and lane."""
 
     lanes: dict[str, dict[str, int]]
 
@@ -52,8 +52,9 @@ class Change:
         self.store = store
         self.connection = connection
         self.execute = connection.execute
-        self.rings: defaultdict[str, list[int]] = defaultdict(list)
-        self.nudges: set[str] = set()
+        self.messages: defaultdict[str, list[int]] = defaultdict(list)  # shard ids by lane
+        self.notifications: set[str] = set()
+        self.nudges = self.notifications  # MOVED
 
 
 class Store:
@@ -87,17 +88,17 @@ class Store:
         with self.database.transaction() as connection:
             change = Change(self, connection)
             yield change
-        for lane, shard_ids in change.rings.items():
-            self.transport.ring(lane, shard_ids)
-        for topic in change.nudges:
-            self.transport.nudge(topic)
+        for lane, shard_ids in change.messages.items():
+            self.transport.publish(lane, shard_ids)
+        for topic in change.notifications:
+            self.transport.notify(topic)
 
     def now(self) -> float:
         with self.reading() as connection:
             return connection.execute(select(NOW)).scalar_one()
 
     def fleet(self, connection: Connection | None = None) -> Fleet:
-        """A recent view of the fleet. It sizes windows and splits, so stale only means slower."""
+        """A recent view of the fleet. If it is stale, work is only shared out less evenly."""
         if time.monotonic() >= self._fleet_expires:
             if connection is None:
                 with self.reading() as own:

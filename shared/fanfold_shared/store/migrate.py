@@ -1,6 +1,7 @@
 """Keeps Fanfold's tables at the version that this code needs."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ _SCRIPTS = Path(__file__).parent / "migrations"
 KNOWN = sorted(script.name.partition("_")[0] for script in _SCRIPTS.glob("versions/[0-9]*.py"))
 HEAD = KNOWN[-1]
 _CURE = "Run `fanfold migrate` as a user who may create tables."
+_WATCH_SECONDS = 3.0  # a process renews its lease every second
 _ALEMBIC = threading.Lock()  # its context is global
 
 
@@ -28,7 +30,7 @@ def version_of(connection: Connection) -> str | None:
 
 
 def ensure(database: Database) -> None:
-    """Set up an empty database. One that holds data is changed only by `upgrade`."""
+    """Set up an empty database, or upgrade a SQLite file. A server's data waits for `upgrade`."""
     try:
         with database.reading() as connection:
             version = version_of(connection)
@@ -37,10 +39,10 @@ def ensure(database: Database) -> None:
             raise
         with changing_schema(database, _CURE) as connection:  # another process may be at it
             version = version_of(connection)
-    if version in KNOWN[:-1]:
+    if version in KNOWN[:-1] and not database.is_sqlite:
         raise UsageError(
             f"Fanfold's tables in {database} are at version {version}, and this code needs "
-            f"{HEAD}. Run `fanfold migrate`."
+            f"{HEAD}. Stop the processes that run the older code, and run `fanfold migrate`."
         )
     if version != HEAD:
         upgrade(database)
@@ -51,17 +53,40 @@ def upgrade(database: Database) -> str | None:
     from alembic import command
     from alembic.config import Config
 
-    with _ALEMBIC, changing_schema(database, _CURE) as connection:
-        version = version_of(connection)
-        if version not in (None, *KNOWN):
-            raise UsageError(
-                f"Fanfold's tables in {database} are at version {version}, which is newer than "
-                f"this code's {HEAD}. Upgrade Fanfold."
-            )
-        config = Config(attributes={"connection": connection})
-        config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
-        command.upgrade(config, "head")
+    with _ALEMBIC:
+        _refuse_under_older_code(database)
+        with changing_schema(database, _CURE) as connection:
+            version = version_of(connection)
+            if version not in (None, *KNOWN):
+                raise UsageError(
+                    f"Fanfold's tables in {database} are at version {version}, which is newer "
+                    f"than this code's {HEAD}. Upgrade Fanfold."
+                )
+            config = Config(attributes={"connection": connection})
+            config.set_main_option("script_location", str(_SCRIPTS).replace("%", "%%"))
+            command.upgrade(config, "head")
     return version
+
+
+def _refuse_under_older_code(database: Database) -> None:
+    """Watch the leases for a moment. A killed process leaves its row, but does not renew it."""
+
+    def leases() -> dict[str, float]:
+        # On SQLite this waits for a long write, which keeps a live process from renewing.
+        with changing_schema(database, _CURE) as connection:
+            if version_of(connection) not in KNOWN[:-1]:
+                return {}
+            return dict(connection.execute(text("SELECT id, seen_at FROM fanfold_nodes")).all())
+
+    if not (before := leases()):
+        return
+    time.sleep(_WATCH_SECONDS)
+    if live := sorted(node for node, seen_at in leases().items() if seen_at != before.get(node)):
+        raise UsageError(
+            f"Fanfold's tables in {database} need an upgrade to version {HEAD}, and older code "
+            f"that would misread them is still running: {', '.join(live[:5])}. Stop those "
+            "processes, and run `fanfold migrate`. Their runs go on where they stopped."
+        )
 
 
 @contextmanager
@@ -76,7 +101,7 @@ def changing_schema(database: Database, cure: str) -> Iterator[Connection]:
             elif is_mysql:
                 # DDL commits at once there, so the lock lasts until the connection is closed.
                 connection.detach()
-                connection.execute(text("DO GET_LOCK(CONCAT('fanfold', MD5(DATABASE())), 3600)"))
+                connection.execute(text("DO GET_LOCK(CONCAT('fanfold', CRC32(DATABASE())), 3600)"))
             yield connection
     except exc.DBAPIError as error:
         if is_transient(error) and not is_from_demoted_server(error.orig or error):

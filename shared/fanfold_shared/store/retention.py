@@ -8,10 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 
-from sqlalchemy import ColumnElement, delete, exists, inspect, select, update
+from sqlalchemy import ColumnElement, delete, exists, inspect, select, true, update
 
+from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import counters
+from fanfold_shared.model.states import FINAL
 from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Change, Record, Store
 from fanfold_shared.store.registry import LockedJob
@@ -23,13 +25,12 @@ RUNS_PER_BATCH = 100
 ROWS_PER_BATCH = 1_000
 _CHUNKS_PER_BATCH = 100
 _STORED_VALUES = (chunks, reconciling.copies)
-_MARKED = -1.0  # the pruned_at of a run whose pruning has begun
 _FAR_APART = timedelta(hours=1)
 
 
 def mark(store: Store, cutoff: float) -> int:
     """Begin to prune runs that ended before the cutoff. Returns how many were due."""
-    is_old = (runs.c.pruned_at.is_(None), runs.c.ended_at < cutoff, runs.c.state.in_(settle.FINAL))
+    is_old = (runs.c.pruned_at.is_(None), runs.c.ended_at < cutoff, runs.c.state.in_(FINAL))
     query = select(runs.c.id, runs.c.job_id).where(runs.c.namespace == store.namespace, *is_old)
     with store.reading() as connection:
         found = connection.execute(query.order_by(runs.c.ended_at).limit(RUNS_PER_BATCH)).all()
@@ -45,12 +46,12 @@ def _mark(change: Change, *which: ColumnElement[bool]) -> None:
     unexplained = select(runs.c.id).where(*which).filter_by(state="failed", error=None)
     for run_id in change.execute(unexplained).scalars().all():
         settle.write_run(change, run_id, error=settle.last_error(change.connection, run_id))
-    change.execute(update(runs).where(*which).values(pruned_at=_MARKED))
+    change.execute(update(runs).where(*which).values(pruned_at=NOW, is_pruning=True))
 
 
 def marked(store: Store) -> list[Record]:
     query = select(*runs.c["id", "job_id", "token", "key", "slot", "state", "scheduled_for"]).where(
-        runs.c.namespace == store.namespace, runs.c.pruned_at == _MARKED
+        runs.c.namespace == store.namespace, runs.c.is_pruning == true()
     )
     with store.reading() as connection:
         return list(connection.execute(query.order_by(runs.c.ended_at).limit(RUNS_PER_BATCH)))
@@ -142,7 +143,7 @@ def _keep_or_forget(change: Change, job: LockedJob, own: list[Record], cutoff: f
         registry.write(change, job.id, forgotten_upto=upto)
     reconciling.delete_runs(change.connection, _ids(gone))
     change.execute(delete(runs).where(runs.c.id.in_(_ids(gone))))
-    change.execute(update(runs).where(runs.c.id.in_(_ids(own))).values(pruned_at=job.now))
+    change.execute(update(runs).where(runs.c.id.in_(_ids(own))).values(is_pruning=False))
     if is_one_off and not change.execute(select(runs.c.id).filter_by(job_id=job.id)).first():
         change.execute(delete(jobs).filter_by(id=job.id))
 

@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Dialect,
     Double,
@@ -21,6 +22,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     UniqueConstraint,
+    false,
 )
 from sqlalchemy.dialects.mysql import LONGTEXT
 
@@ -73,6 +75,16 @@ def _count(name: str) -> Column[int]:
     return Column(name, BigInteger, nullable=False, server_default="0")
 
 
+def _flag(name: str) -> Column[bool]:
+    return Column(name, Boolean, nullable=False, server_default=false())
+
+
+def _rate_bookings() -> list[Column[float]]:
+    """The rate is spent up to `rate_at`, by rows that were booked at `booked_rate` a second."""
+    names = ("rate_at", "booked_rate")
+    return [Column(name, Double, nullable=False, server_default="0") for name in names]
+
+
 metadata = MetaData()
 
 # A job's row is also its lock: whatever changes the state of its runs locks it first.
@@ -84,7 +96,7 @@ jobs = Table(
     Column("name", String(200), nullable=False),
     Column("definition", JSON, nullable=False),  # from the code of the process that started last
     Column("overrides", JSON, nullable=False),  # from operators; they outrank the definition
-    Column("rate_at", Double, nullable=False, server_default="0"),  # rate= is spent up to here
+    *_rate_bookings(),
     Column("due_at", Double),  # when a ticker should next look at the schedule
     Column("follows", String(200)),  # the job that its schedule is After
     Column("followed", JSON(none_as_null=True)),  # the schedule that gave the next two
@@ -111,6 +123,7 @@ runs = Table(
     Column("job_id", BigInteger, nullable=False),
     Column("token", String(32), nullable=False),  # names the run outside this database
     Column("state", String(16), nullable=False),
+    Column("waits_for", String(16)),  # what must release a waiting run before it may start
     Column("origin", String(16), nullable=False),  # manual, schedule, slot or backfill
     Column("key", String(200)),
     Column("scheduled_for", Moment, nullable=False),
@@ -128,6 +141,7 @@ runs = Table(
     Column("home", String(128)),  # the one node that does the run, under app.run
     Column("concurrency", Integer),  # these two outrank the job's
     Column("rate", Double),
+    *_rate_bookings(),  # of its own rate
     Column("row_limit", BigInteger),  # a canary pauses here
     _count("revision"),  # raised to make every owner hand back and read the run again
     Column("hooks", JSON),  # those of the code that works on it, where the definition is older
@@ -144,7 +158,8 @@ runs = Table(
     Column("progressed_at", Double),
     Column("ended_at", Double),
     Column("alerted_at", Double),  # when it was last reported as stalled
-    Column("pruned_at", Double),  # when retention took its shards, after which it cannot be retried
+    Column("pruned_at", Double),  # when retention took it, after which it cannot be retried
+    _flag("is_pruning"),  # retention has yet to delete some of its shards or items
     Column("wake_at", Double),  # when the sweeper should next settle it
     # Racing tickers make one run.
     UniqueConstraint("job_id", "slot", name="fanfold_runs_slot"),
@@ -153,6 +168,7 @@ runs = Table(
     Index("fanfold_runs_history", "job_id", "id"),
     Index("fanfold_runs_state", "namespace", "state", "ended_at"),
     Index("fanfold_runs_unpruned", "namespace", "pruned_at", "ended_at"),
+    Index("fanfold_runs_pruning", "namespace", "is_pruning", "ended_at"),
     Index("fanfold_runs_wake", "namespace", "wake_at"),
     **TABLE_OPTIONS,
 )
@@ -167,14 +183,8 @@ keys = Table(
     **{name: value for name, value in TABLE_OPTIONS.items() if name != "sqlite_autoincrement"},
 )
 
-# The progress table. A shard is the range (after, upto] with a cursor, in one of these states:
-#   ready      waits for room in the run's window, or for not_before
-#   queued     its doorbell has been rung
-#   running    belongs to the owner that holds its epoch
-#   closed     is finished, and its totals are not yet in the run's row
-#   done       is finished, and they are
-#   failed     is set aside until the run is retried
-#   cancelled  was open when the run was cancelled or failed as a whole
+# The progress table. A shard is the range (after, upto] with a cursor. model/states.py explains
+# its states and kinds, and model/lanes.py its lane.
 shards = Table(
     "fanfold_shards",
     metadata,
@@ -183,7 +193,7 @@ shards = Table(
     Column("run_id", BigInteger, nullable=False),
     Column("parent_id", BigInteger),
     _count("depth"),
-    Column("kind", String(16), nullable=False),  # plan, work, or a hook: success, failure
+    Column("kind", String(16), nullable=False),
     Column("origin", String(16), nullable=False),  # run, plan, split, or the rest of another
     Column("lane", String(140), nullable=False),
     Column("state", String(16), nullable=False),
@@ -197,14 +207,16 @@ shards = Table(
     Column("row_seconds", Double),  # the pace where it was split off
     _count("epoch"),
     Column("owner", String(128)),
-    Column("slot", Integer),
+    Column("slot", Integer),  # the number of its owner's thread
     Column("receipt_db", String(200)),  # a receipt there may be a batch ahead of this row
     _count("attempts"),
     _count("crashes"),  # owners that died, which narrows its batches
     _count("trials"),  # owners that died with its first row in hand and no other suspect's
-    Column("label", Text),  # the key of the row at fault
+    Column("label", Text),  # the key of the row at fault, where the shard is only that row
     Column("error", LongText),
     Column("not_before", Double, nullable=False, server_default="0"),
+    _flag("is_deferred"),  # its last attempt waits until the run has nothing else left
+    _flag("needs_other_code"),  # its last owner lacked the job, or had another source for it
     Column("queued_at", Double),
     Column("started_at", Double),
     Column("progressed_at", Double),
@@ -236,9 +248,9 @@ nodes = Table(
     Column("pid", Integer, nullable=False),
     Column("tag", String(32), nullable=False),
     Column("roles", JSON, nullable=False),
-    Column("lanes", JSON, nullable=False),  # slots by lane
+    Column("lanes", JSON, nullable=False),  # threads by lane
     Column("jobs", JSON, nullable=False),  # the names that its code has
-    Column("activity", JSON, nullable=False),  # what each busy slot is doing
+    Column("activity", JSON, nullable=False),  # what each busy thread is doing
     Column("problem", Text),
     Column("started_at", Double, nullable=False),
     Column("seen_at", Double, nullable=False),

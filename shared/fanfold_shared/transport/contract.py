@@ -25,7 +25,7 @@ class Transport(Protocol):
     def problem(self) -> str | None:
         """Why messages are not moving now, in words that hold no secret."""
 
-    def ring(self, lane: str, shard_ids: Sequence[int]) -> None:
+    def publish(self, lane: str, shard_ids: Sequence[int]) -> None:
         """Tell one slot of the lane about each shard."""
 
     def inbox(self, lane: str) -> Inbox: ...
@@ -36,8 +36,10 @@ class Transport(Protocol):
     def leave_to_others(self, shard_id: int) -> None:
         """This process cannot do the shard, and must not be the first to hear of it every time."""
 
-    def nudge(self, topic: str) -> None:
+    def notify(self, topic: str) -> None:
         """Tell every listening process, this one included, to look at the tables now."""
+
+    def nudge(self, topic: str) -> None: ...  # MOVED
 
     def listen(self, on_nudge: Callable[[str], None]) -> None:
         """Have each nudge's topic passed to a callback, which must return at once."""

@@ -54,7 +54,7 @@ class LocalTransport:
         self._interval = _SHORTEST_POLL_SECONDS
         self._poller = Loop("poller", self._look)
 
-    def ring(self, lane: str, shard_ids: Sequence[int]) -> None:
+    def publish(self, lane: str, shard_ids: Sequence[int]) -> None:
         if line := self._lanes.get(lane):
             with line.changed:
                 line.shards.update(dict.fromkeys(filter(self._is_wanted, shard_ids)))
@@ -81,9 +81,11 @@ class LocalTransport:
             self._declined.pop(shard_id, None)
         return shard_id not in self._declined
 
-    def nudge(self, topic: str) -> None:
+    def notify(self, topic: str) -> None:
         for listener in self._listeners:
             listener(topic)
+
+    nudge = notify  # MOVED
 
     def listen(self, on_nudge: Callable[[str], None]) -> None:
         self._listeners.append(on_nudge)
@@ -100,7 +102,7 @@ class LocalTransport:
         ]
         found = list(self._poll(hungry)) if hungry else []
         for lane, shard_id in found:
-            self.ring(lane, [shard_id])
+            self.publish(lane, [shard_id])
         slower = min(self._interval * 1.25, _LONGEST_POLL_SECONDS)
         self._interval = _SHORTEST_POLL_SECONDS if found else slower
         return self._interval

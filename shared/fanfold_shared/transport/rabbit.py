@@ -40,10 +40,10 @@ class RabbitTransport:
     def problem(self) -> str | None:
         return self._publisher.problem or self._consumer.problem
 
-    def ring(self, lane: str, shard_ids: Sequence[int]) -> None:
+    def publish(self, lane: str, shard_ids: Sequence[int]) -> None:
         self._check_length(lane)
         if shard_ids:
-            self._publisher.ring(lane, shard_ids)
+            self._publisher.publish(lane, shard_ids)
 
     def inbox(self, lane: str) -> Inbox:
         self._check_length(lane)
@@ -55,9 +55,11 @@ class RabbitTransport:
     def leave_to_others(self, shard_id: int) -> None:
         """The broker serves its consumers in turn anyway."""
 
-    def nudge(self, topic: str) -> None:
-        self._publisher.nudge(self._signature + b" " + topic.encode(errors="replace"))
+    def notify(self, topic: str) -> None:
+        self._publisher.notify(self._signature + b" " + topic.encode(errors="replace"))
         self._tell_listeners(topic)
+
+    nudge = notify  # MOVED
 
     def listen(self, on_nudge: Callable[[str], None]) -> None:
         self._listeners.append(on_nudge)

@@ -50,12 +50,12 @@ class Publisher(Link):
         self._ring_channel: Channel | None = None
         self._nudge_channel: Channel | None = None
 
-    def ring(self, lane: str, shard_ids: Iterable[int]) -> None:
+    def publish(self, lane: str, shard_ids: Iterable[int]) -> None:
         with self._lock:
             self._keep(lane, shard_ids)
             self._send_soon()
 
-    def nudge(self, body: bytes) -> None:
+    def notify(self, body: bytes) -> None:
         with self._lock:
             if len(self._nudges) < MOST_WAITING:
                 self._nudges[body] = None

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from sqlalchemy import Connection, func, select
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.model.states import ACTIVE
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.schema import alerts, jobs, leaders, nodes, runs, shards
-from fanfold_shared.store.work.allowance import ACTIVE
 
 
 def now(connection: Connection) -> float:

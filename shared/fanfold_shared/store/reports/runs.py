@@ -69,7 +69,7 @@ def last_ended(connection: Connection, namespace: str, state: str, most: int) ->
 
 def live_counts(connection: Connection, namespace: str, now: float) -> list[Record]:
     """By job, queue and state. `due` and `due_since` cover those whose start time has come."""
-    due_at = case((runs.c.start_at <= now, runs.c.start_at))
+    due_at = case(((runs.c.start_at <= now) & runs.c.waits_for.is_(None), runs.c.start_at))
     query = (
         select(
             runs.c.job_id,

@@ -25,7 +25,9 @@ def unfinished(connection: Connection, run_id: int, now: float) -> list[Record]:
             func.count().label("shards"),
             func.sum(shards.c.done).label("done"),
             func.sum(_LEFT).label("rows_left"),
-            func.count(waits_until).label("delayed"),
+            func.count(case(((shards.c.not_before > now) | shards.c.is_deferred, 1))).label(
+                "delayed"
+            ),
             func.min(waits_until).label("next_due"),
             func.count(shards.c.error).label("errors"),
             func.min(case((shards.c.error.is_not(None), shards.c.id))).label("troubled"),
@@ -54,7 +56,9 @@ def latest(connection: Connection, run_id: int, state: str, most: int) -> list[R
 
 
 def troubles(connection: Connection, ids: Collection[int]) -> list[Record]:
-    query = select(*shards.c["id", "lane", "label", "error"]).where(shards.c.id.in_(ids))
+    query = select(*shards.c["id", "lane", "label", "error", "needs_other_code"]).where(
+        shards.c.id.in_(ids)
+    )
     return list(connection.execute(query.where(shards.c.error.is_not(None)))) if ids else []
 
 

@@ -1,25 +1,25 @@
-"""The window: how many of a run's shards may be queued or running, and on which lanes."""
+"""Applies a run's allowance: queues the shards that it has room for, and books rows on its rate."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import bindparam, case, func, select, update
+from sqlalchemy import Connection, bindparam, case, func, select, update
 
-from fanfold_shared.db.clock import NOW
 from fanfold_shared.model import lanes
+from fanfold_shared.model.allowance import Allowance, has_shared_threads
 from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.rows import RunLimits, RunRow
+from fanfold_shared.model.states import ACTIVE, UNFINISHED
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import IDLE, Change, Record, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import nodes, runs, shards
-
-ACTIVE = ("queued", "running")
-LONGEST_RATE_WAIT = 1.0  # on a slot
-_RATE_IS_TAKEN_SECONDS = 0.06  # booked this far ahead, slots are already waiting for it
+from fanfold_shared.store.work.shards import IS_DUE, Claim
 
 _READY = (
     select(shards.c.id)
     .where(shards.c.run_id == bindparam("run"), shards.c.state == "ready")
-    .where(shards.c.lane == bindparam("lane"), shards.c.not_before <= bindparam("now"))
+    .where(shards.c.lane == bindparam("lane"), IS_DUE)
     .limit(bindparam("room"))
     .with_for_update(skip_locked=True)
 )
@@ -43,28 +43,83 @@ _ITS_WORK = select(shards.c.id).where(shards.c.run_id == runs.c.id, shards.c.kin
 _IN_LINE = (
     select(runs.c.id)
     .where(runs.c.job_id == bindparam("job"), runs.c.state == "running", runs.c.error.is_(None))
-    .where(_ITS_WORK.where(shards.c.state == "ready", shards.c.not_before <= NOW).exists())
+    .where(_ITS_WORK.where(shards.c.state == "ready", IS_DUE).exists())
     .order_by(runs.c.id)
     .limit(bindparam("room"))
 )
 _SHUT_OUT = _IN_LINE.where(
     runs.c.held_since.is_(None), ~_ITS_WORK.where(shards.c.state.in_(ACTIVE)).exists()
 )
+_THIS_RUN = runs.c.id == bindparam("run")
+_LIMITS = select(
+    *runs.c["concurrency", "rate", "row_limit", "held_since", "rate_at", "booked_rate"]
+).where(_THIS_RUN)
+_BOOK = update(runs).where(_THIS_RUN)
+_HAS_FAILED_ROW = shards.c.label.is_not(None) & (shards.c.id != bindparam("shard"))
+# One statement, so that totals moving from the shards to the run are not counted twice.
+_TRIED = select(
+    runs.c.done
+    + select(
+        func.coalesce(func.sum(case((_HAS_FAILED_ROW, shards.c.size), else_=shards.c.done)), 0)
+    )
+    .where(shards.c.run_id == bindparam("run"), shards.c.kind == "work")
+    .where(shards.c.state.in_((*UNFINISHED, "closed")))
+    .scalar_subquery()
+).where(_THIS_RUN)
 
 
-def concurrency_of(settings: JobSettings, run: Record) -> int | None:
-    """How many slots the run may use. A canary and a run that holds back use one."""
-    return 1 if run.held_since or run.row_limit else run.concurrency or settings.concurrency
+def concurrency_of(settings: JobSettings, run: RunLimits) -> int | None:  # MOVED
+    return Allowance.of(settings, run).threads
 
 
-def has_shared_places(settings: JobSettings) -> bool:
-    """Whether several of the job's runs may go at once under one `concurrency`."""
-    return settings.concurrency is not None and settings.max_runs > 1
+has_shared_places = has_shared_threads  # MOVED
+LONGEST_RATE_WAIT = 1.0  # MOVED
+
+
+class Booking(NamedTuple):
+    is_granted: bool
+    wait: float  # until the rows may start, or else until it is worth asking again
+
+
+def book_rate(store: Store, claim: Claim, rows: int, patience: float) -> Booking:
+    """Book rows on the rate that is in force now, unless they would wait over `patience`."""
+    with store.change() as change:
+        job = registry.lock(change, claim.row.job_id)
+        # A rate of the run's own may have changed since the claim.
+        run = change.execute(_LIMITS, {"run": claim.row.run_id}).one() if claim.row.rate else None
+        allowance = Allowance.of(job.settings, run or claim.row)
+        if allowance.rate is None:
+            return Booking(True, 0.0)
+        wait = allowance.rate_wait(run if run and allowance.has_own_rate else job.row, job.now)
+        if wait > patience:
+            # `refill` sees to a longer wait, so that a raised rate is noticed at once.
+            return Booking(False, min(wait - patience / 2, LONGEST_RATE_WAIT))
+        booked = {"rate_at": job.now + wait + rows / allowance.rate, "booked_rate": allowance.rate}
+        if allowance.has_own_rate:
+            change.execute(_BOOK, {"run": claim.row.run_id, **booked})
+        else:
+            registry.write(change, job.id, **booked)
+        return Booking(True, wait)
+
+
+def rows_tried(connection: Connection, run_id: int, but_for_shard: int = 0) -> int:
+    """The rows that count toward a canary's limit: done, set aside, or waiting for a retry."""
+    return int(connection.execute(_TRIED, {"run": run_id, "shard": but_for_shard}).scalar_one())
+
+
+def canary_rows_left(store: Store, claim: Claim) -> int | None:
+    """How many more rows the shard may try, or None with no limit. Ask before its first batch."""
+    limit = claim.allowance.rows
+    if limit is None or claim.row.kind != "work":
+        return None
+    with store.reading() as connection:
+        # If this shard is a row's retry, that row is counted once, by the caller.
+        return max(limit - rows_tried(connection, claim.row.run_id, claim.id), 0)
 
 
 def next_in_line(change: Change, job: LockedJob, *, shut_out: bool) -> list[int]:
-    """The oldest runs that could use the job's free places, or only those that have none."""
-    if not has_shared_places(job.settings) or (room := _free_places(change, job)) <= 0:
+    """The oldest runs that could use the job's free threads, or only those that have none."""
+    if not has_shared_threads(job.settings) or (room := _free_in_job(change, job)) <= 0:
         return []
     in_line = _SHUT_OUT if shut_out else _IN_LINE
     return list(change.execute(in_line, {"job": job.id, "room": room}).scalars())
@@ -75,59 +130,54 @@ def shuts_a_run_out(store: Store, job_id: int) -> bool:
         return connection.execute(_SHUT_OUT, {"job": job_id, "room": 1}).first() is not None
 
 
-def _free_places(change: Change, job: LockedJob) -> int:
+def _free_in_job(change: Change, job: LockedJob) -> int:
     taken = change.execute(_ACTIVE_IN_JOB, {"job": job.id}).scalar_one()
     return (job.settings.concurrency or 0) - taken
 
 
-def refill(change: Change, job: LockedJob, run: Record, unfinished: Sequence[Record]) -> None:
+def refill(change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[Record]) -> None:
     fleet = change.store.fleet(change.connection)
-    allowed = _allowance(change, job, run, unfinished)
+    allowance = Allowance.of(job.settings, run)
+    allowed = _free_threads(change, job, run, unfinished)
     for lane in sorted({group.lane for group in unfinished}):
         here = [group for group in unfinished if group.lane == lane]
         active = sum(group.shards for group in here if group.state in ACTIVE)
         due = sum(group.due for group in here if group.state == "ready")
         room = max(fleet.threads(lane), 1) - active
         is_work = here[0].kind == "work"
-        if is_work and allowed is not None:
-            room = min(room, allowed)
+        if is_work:
+            room = int(min(room, allowed))
             allowed -= max(min(room, due), 0)
         if room > 0 and due:
-            ready = _LARGEST_FIRST if run.held_since else _IN_ORDER
-            wanted = {"run": run.id, "lane": lane, "now": job.now, "room": room}
+            ready = _LARGEST_FIRST if allowance.is_probing else _IN_ORDER
+            wanted = {"run": run.id, "lane": lane, "room": room}
             if ids := list(change.execute(ready, wanted).scalars()):
                 change.execute(_QUEUE, {"ids": ids, "now": job.now})
-                change.rings[lane] += ids
+                change.messages[lane] += ids
         if is_work and room > due and not job.settings.plain:
-            change.nudges.add(IDLE)
+            change.notifications.add(IDLE)
 
 
-def _allowance(
-    change: Change, job: LockedJob, run: Record, unfinished: Sequence[Record]
-) -> int | None:
-    """How many more work shards the run's limits let out, or None if it has none."""
+def _free_threads(
+    change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[Record]
+) -> float:
+    allowance = Allowance.of(job.settings, run)
     work = (group for group in unfinished if group.kind == "work" and group.state in ACTIVE)
-    active, limits = sum(int(group.shards) for group in work), []
-    booked = job.row.rate_at - job.now if run.rate or job.settings.rate else 0
-    if booked > _RATE_IS_TAKEN_SECONDS:
-        limits.append(int(booked <= LONGEST_RATE_WAIT) - active)
-    if run.held_since and job.now < run.probe_at:
-        return 0
-    # A probe goes out even with no place free, or its run would give up untried.
-    if has_shared_places(job.settings) and not (run.held_since or run.concurrency):
-        limits.append(_free_places(change, job))
-    if (concurrency := concurrency_of(job.settings, run)) is not None:
-        limits.append(concurrency - active)
-    return min(limits, default=None)
+    free = allowance.free_threads(
+        active=sum(group.shards for group in work),
+        rate_wait=allowance.rate_wait(run if allowance.has_own_rate else job.row, job.now),
+        probe_wait=(run.probe_at or 0) - job.now,
+    )
+    return min(free, _free_in_job(change, job)) if allowance.shares_threads else free
 
 
 def withdraw(change: Change, run_id: int) -> None:
-    """Make the doorbells that are on their way find nothing."""
+    """Make the messages that are on their way find nothing."""
     queued = (shards.c.run_id == run_id, shards.c.state == "queued")
     change.execute(update(shards).where(*queued).values(state="ready"))
 
 
-def rehome(change: Change, run: Record, unfinished: Sequence[Record]) -> bool:
+def rehome(change: Change, run: RunRow, unfinished: Sequence[Record]) -> bool:
     """Move the shards that wait where nobody will come for them, and say if there were any."""
     waiting = {group.lane for group in unfinished if group.state != "running"}
     # These were running when a node took the run over from a fleet.
@@ -145,7 +195,7 @@ def rehome(change: Change, run: Record, unfinished: Sequence[Record]) -> bool:
     return bool(missing)
 
 
-def move(change: Change, run: Record, home: str | None, *which: Any) -> None:
+def move(change: Change, run: RunRow, home: str | None, *which: Any) -> None:
     """Give the run a new home, or with None the fleet, and move its waiting shards there."""
     plan, work = (lanes.for_shard(kind, run.queue, home) for kind in ("plan", "work"))
     change.execute(update(runs).where(runs.c.id == run.id).values(home=home))

@@ -1,4 +1,4 @@
-"""How a slot comes to own a shard. Each claim raises the shard's epoch.
+"""How a thread comes to own a shard. Each claim raises the shard's epoch.
 
 PostgreSQL can update in a subquery, and so does in one round trip what the others do in several.
 """
@@ -8,7 +8,8 @@ from typing import Any
 from sqlalchemy import FromClause, Select, Update, bindparam, select, true, update
 
 from fanfold_shared.db.clock import NOW
-from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.model.rows import ClaimRow
+from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.schema import jobs, runs, shards
 from fanfold_shared.store.work import shards as owned
 from fanfold_shared.store.work.shards import Claim, Owner, Progress
@@ -46,14 +47,14 @@ _TAKE = update(shards).values(
     state="running",
     epoch=shards.c.epoch + 1,
     owner=bindparam("by_node"),
-    slot=bindparam("by_slot"),
+    slot=bindparam("by_thread"),
     started_at=NOW,
     ended_at=None,
 )
 _TAKE_READY = _TAKE.where(_IS_WANTED)
 _TAKE_QUEUED = _TAKE_READY.where(
     shards.c.state == "queued",
-    shards.c.lane == bindparam("in_lane"),  # a late doorbell may name a plan that is now work
+    shards.c.lane == bindparam("in_lane"),  # a late message may name a plan that is now work
     shards.c.namespace == bindparam("in_namespace"),
     select(runs.c.state).where(runs.c.id == shards.c.run_id).scalar_subquery() == "running",
 )
@@ -63,7 +64,7 @@ _NEXT_READY = (
         shards.c.run_id == bindparam("run"),
         shards.c.state == "ready",
         shards.c.lane == bindparam("in_lane"),
-        shards.c.not_before <= NOW,
+        owned.IS_DUE,
         select(runs.c.id)
         .where(runs.c.id == bindparam("run"), runs.c.revision == bindparam("at_revision"))
         .where(runs.c.state == "running")
@@ -82,8 +83,9 @@ _SWAP_AT_ONCE = select(_FOLLOWING).select_from(_CLOSED.outerjoin(_FOLLOWING, tru
 
 
 def claim(store: Store, lane: str, shard_id: int, owner: Owner) -> Claim | None:
-    """Take the shard that a doorbell named. A duplicate or stray doorbell finds nothing."""
+    """Take the shard that a message named. A duplicate or stray message finds nothing."""
     values = {"wanted": shard_id, "in_namespace": store.namespace, "in_lane": lane, **_named(owner)}
+    row: ClaimRow | None
     if store.database.is_postgres:
         with store.statement() as connection:
             row = connection.execute(_CLAIM_AT_ONCE, values).first()
@@ -96,10 +98,11 @@ def claim(store: Store, lane: str, shard_id: int, owner: Owner) -> Claim | None:
 def close_and_claim_next(store: Store, last: Claim) -> Claim | None:
     """Close a finished shard, and take its run's next if one is ready.
 
-    One for one keeps the window as it is, so this needs neither the job's lock nor a doorbell.
+    The run's count of active shards stays the same, so this needs no job lock and no message.
     """
     owner = _named(last.owner)
     like = {"run": last.row.run_id, "in_lane": last.row.lane, "at_revision": last.row.revision}
+    row: ClaimRow | None
     if store.database.is_postgres:
         with store.statement() as connection:
             row = connection.execute(_SWAP_AT_ONCE, last.fence | like | owner).first()
@@ -114,13 +117,13 @@ def close_and_claim_next(store: Store, last: Claim) -> Claim | None:
 
 
 def _named(owner: Owner) -> dict[str, Any]:
-    return {"by_node": owner.node, "by_slot": owner.slot}
+    return {"by_node": owner.node, "by_thread": owner.thread}
 
 
-def _take(change: Change, take: Update, values: dict[str, Any]) -> Record | None:
+def _take(change: Change, take: Update, values: dict[str, Any]) -> ClaimRow | None:
     return change.execute(_READ, values).one() if change.execute(take, values).rowcount else None
 
 
-def _claim_of(row: Record, owner: Owner) -> Claim:
+def _claim_of(row: ClaimRow, owner: Owner) -> Claim:
     progress = Progress(row.cursor, row.done, row.counters, row.checkpoints)
     return Claim(row, owner, progress, row.upto, row.size, row.crashes)

@@ -108,7 +108,7 @@ def retry(store: Store, run_id: int) -> None:
         undone = update(shards).where(of_run, shards.c.state.in_(("failed", "cancelled", "ready")))
         change.execute(undone.where(shards.c.kind == "failure").values(state="closed"))
         # They keep failed_at, or a list of bad rows would look like an outage.
-        afresh = {"attempts": 0, "trials": 0, "not_before": 0}
+        afresh = {"attempts": 0, "trials": 0, "not_before": 0, "is_deferred": False}
         change.execute(undone.values(state="ready", **afresh))
         # on_success keeps its one shard, whose receipt may show that it has committed.
         began = change.execute(select(shards.c.id).where(of_run, shards.c.kind == "success"))
@@ -142,7 +142,7 @@ def unserved_before(store: Store, run: Record) -> list[int]:
         select(runs.c.id, runs.c.queue, runs.c.home)
         .where(runs.c.job_id == run.job_id, runs.c.state.in_(("waiting", "running")))
         .where((runs.c.id <= run.id) | (runs.c.state == "running"))
-        .where(runs.c.start_at <= store.now())
+        .where(runs.c.start_at <= store.now(), runs.c.waits_for.is_(None))
     )
     store.forget_fleet()
     with store.reading() as connection:

@@ -19,7 +19,13 @@ _GOOD_FOR_EACH_BAD = 4
 _OUTAGE_SECONDS = 15.0  # with no success, after which the fewest failures are enough
 _FIRST_PROBE_SECONDS = 0.25
 _LAST_PROBE_SECONDS = 5.0
-_REFUND = {"state": "ready", "attempts": 0, "not_before": 0, "failed_at": None}
+_REFUND = {
+    "state": "ready",
+    "attempts": 0,
+    "not_before": 0,
+    "is_deferred": False,
+    "failed_at": None,
+}
 
 
 def _failed_since(moment: Any) -> tuple[ColumnElement[bool], ...]:
@@ -79,7 +85,7 @@ def after_failure(change: Change, job: LockedJob, run_id: int, is_from_network: 
         )
         if change.execute(untried.limit(1)).first():
             doubtful = update(shards).where(*since_progress, shards.c.state == "failed")
-            change.execute(doubtful.values(state="ready", not_before=settle.AFTER_THE_REST))
+            change.execute(doubtful.values(state="ready", not_before=0, is_deferred=True))
         return
     # These rows were not at fault, so they get their attempts back.
     change.execute(

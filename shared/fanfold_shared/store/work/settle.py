@@ -7,6 +7,10 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, case, func, insert, select, update
 
 from fanfold_shared.model import lanes, limits
+from fanfold_shared.model.allowance import Allowance, has_shared_threads
+from fanfold_shared.model.states import ACTIVE, UNFINISHED
+from fanfold_shared.model.states import FINAL as FINAL
+from fanfold_shared.model.states import OPEN as OPEN
 from fanfold_shared.store import alerts, registry
 from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Record, Store
 from fanfold_shared.store.registry import LockedJob
@@ -15,18 +19,15 @@ from fanfold_shared.store.schema import runs, shards
 from fanfold_shared.store.work import allowance, totals
 from fanfold_shared.store.work.shards import Claim
 
-OPEN = ("ready", "queued", "running")
-FINAL = ("succeeded", "failed", "cancelled", "skipped")
 SETTLE_SECONDS = 1.0  # the sweeper's visits to a running run
 _QUEUED_SECONDS = 5.0  # to one that is new or only waits for slots, as thousands may
 _TURN_SECONDS = 60.0  # and to a waiting one, which the end of the run before it starts anyway
-AFTER_THE_REST = 1e12  # as a shard's `not_before`: it waits until nothing else is left
 
 _RUNS = select(*(column for column in runs.c if column.name != "params"))
 _RUN = _RUNS.where(runs.c.id == bindparam("run"))
 _UPDATE = update(runs).where(runs.c.id == bindparam("run"))
 _ADD_SHARD = insert(shards)
-_IS_DUE = shards.c.not_before <= bindparam("now")
+_IS_DELAYED = shards.c.not_before > bindparam("now")
 # One statement: with two, a split between them could make an open run look finished.
 _COUNTS = (
     select(
@@ -34,20 +35,22 @@ _COUNTS = (
         shards.c.lane,
         shards.c.state,
         func.count().label("shards"),
-        func.count(case((_IS_DUE, 1))).label("due"),
-        func.min(case((~_IS_DUE, shards.c.not_before))).label("next_due"),
+        func.count(case((~_IS_DELAYED & ~shards.c.is_deferred, 1))).label("due"),
+        func.count(case((shards.c.is_deferred, 1))).label("deferred"),
+        func.min(case((_IS_DELAYED, shards.c.not_before))).label("next_due"),
     )
-    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_((*OPEN, "failed", "cancelled")))
+    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(UNFINISHED))
     .group_by(shards.c.kind, shards.c.lane, shards.c.state)
 )
 _OF_RUN = select(shards.c.id).where(shards.c.run_id == bindparam("run"))
 _HAS_OPEN = select(
     _OF_RUN.where(shards.c.state == "ready").exists(),
-    _OF_RUN.where(shards.c.state.in_(allowance.ACTIVE)).exists(),
+    _OF_RUN.where(shards.c.state.in_(ACTIVE)).exists(),
 )
 _IS_NEXT = (
     runs.c.job_id == bindparam("job"),
     runs.c.state == "waiting",
+    runs.c.waits_for.is_(None),
     runs.c.start_at <= bindparam("now"),
 )
 _GOING = select(func.count()).where(
@@ -78,8 +81,8 @@ def after_close(store: Store, claim: Claim) -> None:
     job_id, run_id = claim.row.job_id, claim.row.run_id
     with store.reading() as connection:
         has_ready, has_active = connection.execute(_HAS_OPEN, {"run": run_id}).one()
-    if has_active and not has_ready and not allowance.has_shared_places(claim.settings):
-        store.transport.nudge(IDLE)
+    if has_active and not has_ready and not has_shared_threads(claim.settings):
+        store.transport.notify(IDLE)
         return
     with store.change() as change:
         advance(change, registry.lock(change, job_id), run_id)
@@ -105,7 +108,7 @@ def write_run(change: Change, run_id: int, **values: Any) -> None:
 def revise(change: Change, run: Record, **values: Any) -> None:
     """Change the run in a way that its shards' owners must hear of."""
     write_run(change, run.id, revision=run.revision + 1, **values)
-    change.nudges.add(REVISED)
+    change.notifications.add(REVISED)
 
 
 def advance(change: Change, job: LockedJob, run_id: int, *, fold: bool = False) -> None:
@@ -115,7 +118,7 @@ def advance(change: Change, job: LockedJob, run_id: int, *, fold: bool = False) 
         turn = run.start_at if run.start_at > job.now else job.now + _TURN_SECONDS
         write_run(change, run.id, wake_at=turn)
         if run.start_at > job.now:
-            change.nudges.add(WAKE)
+            change.notifications.add(WAKE)
         admit(change, job)
     elif run.state == "running":
         _advance_running(change, job, run, fold)
@@ -147,11 +150,11 @@ def _advance_running(change: Change, job: LockedJob, run: Record, fold: bool) ->
     elif not run.error and (reason := _reason_to_give_up(change, job, run, counts)):
         abort(change, run.id, reason)
         advance(change, job, run.id)
-    elif run.row_limit and totals.read(change.connection, run.id).done >= run.row_limit:
+    elif run.row_limit and allowance.rows_tried(change.connection, run.id) >= run.row_limit:
         pause(change, run, row_limit=None)
-    elif all(group.next_due == AFTER_THE_REST and not group.due for group in unfinished):
+    elif all(group.deferred == group.shards for group in unfinished):
         last = update(shards).where(shards.c.run_id == run.id, shards.c.state == "ready")
-        change.execute(last.values(not_before=0))
+        change.execute(last.values(is_deferred=False))
         advance(change, job, run.id)
     elif allowance.rehome(change, run, unfinished):
         advance(change, job, run.id)
@@ -167,7 +170,7 @@ def _advance_running(change: Change, job: LockedJob, run: Record, fold: bool) ->
         elif run.wake_at is None or wake_at < run.wake_at:
             write_run(change, run.id, wake_at=wake_at)
             if waits:
-                change.nudges.add(WAKE)
+                change.notifications.add(WAKE)
 
 
 def _reason_to_give_up(change: Change, job: LockedJob, run: Record, counts: Any) -> str | None:
@@ -183,7 +186,7 @@ def _reason_to_give_up(change: Change, job: LockedJob, run: Record, counts: Any)
 def last_error(connection: Connection, run_id: int) -> str:
     query = (
         select(shards.c.error)
-        .where(shards.c.run_id == run_id, shards.c.state.in_((*OPEN, "failed", "cancelled")))
+        .where(shards.c.run_id == run_id, shards.c.state.in_(UNFINISHED))
         .where(shards.c.error.is_not(None), shards.c.ended_at.is_not(None))
         .order_by(shards.c.kind == "failure", shards.c.ended_at.desc())
         .limit(1)
@@ -206,7 +209,7 @@ def end(change: Change, job: LockedJob, run: Record, state: str) -> None:
     ending = {"state": state, "ended_at": job.now, "wake_at": None, "held_since": None}
     write_run(change, run.id, **ending, **totals.fold(change, run))
     if run.home:
-        change.nudges.add(ENDED)
+        change.notifications.add(ENDED)
     if state == "failed":
         rows = totals.read(change.connection, run.id).failed
         cause = run.error or last_error(change.connection, run.id)
@@ -247,13 +250,13 @@ def admit(change: Change, job: LockedJob) -> None:
             _start_shard(change, job, run, "work" if job.settings.plain else "plan")
         else:  # it is being retried; the sweeper settles it, so that endings do not recurse
             write_run(change, run.id, wake_at=0)
-            change.nudges.add(WAKE)
+            change.notifications.add(WAKE)
 
 
 def _start_shard(change: Change, job: LockedJob, run: Record, kind: str) -> None:
     """Create a shard that spans its whole source: a run's first, or a hook."""
     lane = lanes.for_shard(kind, run.queue, run.home)
-    must_wait = kind == "work" and allowance.concurrency_of(job.settings, run) is not None
+    must_wait = kind == "work" and Allowance.of(job.settings, run).threads is not None
     shard = {
         "namespace": run.namespace,
         "run_id": run.id,
@@ -268,4 +271,4 @@ def _start_shard(change: Change, job: LockedJob, run: Record, kind: str) -> None
     if must_wait:
         advance(change, job, run.id)
     else:
-        change.rings[lane].append(inserted[0])
+        change.messages[lane].append(inserted[0])

@@ -9,12 +9,13 @@ from sqlalchemy import Connection, Double, Update, bindparam, insert, select, up
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model import lanes, limits
+from fanfold_shared.model.allowance import Allowance
 from fanfold_shared.model.counters import Counters
 from fanfold_shared.model.errors import ClaimLost
 from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.rows import ClaimRow
 from fanfold_shared.sources.contract import Position
-from fanfold_shared.store import registry
-from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.schema import runs, shards
 
 
@@ -36,14 +37,18 @@ class Child(NamedTuple):
 
 class Owner(NamedTuple):
     node: str
-    slot: int
+    thread: int
+
+    @property
+    def slot(self) -> int:  # MOVED
+        return self.thread
 
 
 @dataclass
 class Claim:
     """A shard in hand. The fields that its owner changes are kept apart from the row as claimed."""
 
-    row: Record
+    row: ClaimRow
     owner: Owner
     progress: Progress
     upto: Position
@@ -54,7 +59,7 @@ class Claim:
 
     @property
     def id(self) -> int:
-        return int(self.row.id)
+        return self.row.id
 
     @property
     def rows_left(self) -> int:
@@ -62,17 +67,17 @@ class Claim:
 
     @property
     def has_moved(self) -> bool:
-        return bool(self.progress.checkpoints > self.row.checkpoints)
+        return self.progress.checkpoints > self.row.checkpoints
 
     @property
     def attempts(self) -> int:
         """How often the row just past the cursor has failed."""
-        return self.retries + (0 if self.has_moved else int(self.row.attempts))
+        return self.retries + (0 if self.has_moved else self.row.attempts)
 
     @property
     def trials(self) -> int:
         """How many owners in a row have died with the row just past the cursor in hand."""
-        return 0 if self.has_moved or self.has_survived_trial else int(self.row.trials)
+        return 0 if self.has_moved or self.has_survived_trial else self.row.trials
 
     @property
     def work_lane(self) -> str:
@@ -81,7 +86,12 @@ class Claim:
 
     @property
     def settings(self) -> JobSettings:
-        return registry.settings_of(self.row)
+        return JobSettings.of(self.row.definition, self.row.overrides)
+
+    @property
+    def allowance(self) -> Allowance:
+        """Its run's, as it was when the shard was claimed."""
+        return Allowance.of(self.settings, self.row)
 
     @property
     def fence(self) -> dict[str, Any]:
@@ -91,11 +101,20 @@ class Claim:
         return ClaimLost(f"shard {self.id} was taken back or cancelled")
 
 
+# Whether a ready shard may be queued or claimed now.
+IS_DUE = (shards.c.not_before <= NOW) & ~shards.c.is_deferred
 _FENCE = (shards.c.id == bindparam("shard"), shards.c.epoch == bindparam("at_epoch"))
 _AT_EPOCH = update(shards).where(*_FENCE)
 _OWNED = _AT_EPOCH.where(shards.c.state == "running")
 _IS_OWNED = select(shards.c.id).where(*_FENCE, shards.c.state == "running")
-_PROGRESSED = {"progressed_at": NOW, "attempts": 0, "trials": 0, "error": None, "label": None}
+_PROGRESSED = {
+    "progressed_at": NOW,
+    "attempts": 0,
+    "trials": 0,
+    "error": None,
+    "label": None,
+    "needs_other_code": False,
+}
 _UNMOVED = _OWNED.where(shards.c.checkpoints == bindparam("previous"))
 _CHECKPOINT = _UNMOVED.values(_PROGRESSED)
 # A batch that commits in another database counts even if its run was cancelled meanwhile.
@@ -104,7 +123,7 @@ _LEAVE = _OWNED.values(ended_at=NOW, not_before=NOW + bindparam("delay", type_=D
 CLOSE = _OWNED.values(state="closed", ended_at=NOW, trials=0)
 _UNCLAIMED = {"owner": None, "slot": None, "started_at": None, "attempts": 0, "crashes": 0}
 _TO_WORK = _OWNED.values(
-    kind="work", state="queued", queued_at=NOW, error=None, **_UNCLAIMED
+    kind="work", state="queued", queued_at=NOW, error=None, needs_other_code=False, **_UNCLAIMED
 ).where(
     select(runs.c.revision).where(runs.c.id == shards.c.run_id).scalar_subquery()
     == bindparam("at_revision")
@@ -172,7 +191,7 @@ def turn_to_work(store: Store, claim: Claim, size: int) -> bool:
     with store.statement() as connection:
         is_turned = bool(connection.execute(_TO_WORK, claim.fence | values).rowcount)
     if is_turned:
-        store.transport.ring(claim.work_lane, [claim.id])
+        store.transport.publish(claim.work_lane, [claim.id])
     return is_turned
 
 
@@ -215,7 +234,7 @@ def _add(
         lane = child.lane or lanes.for_shard(child.kind, parent.queue, parent.home)
         rows.append(common | child._asdict() | {"lane": lane, "after": after, "cursor": after})
         after = child.upto
-    if origin == "split":  # slots take them in this order, and end most evenly on the small ones
+    if origin == "split":  # threads take them in this order, and end most evenly on the small ones
         rows.sort(key=itemgetter("size"), reverse=True)
     if rows:
         change.execute(_ADD, rows)
@@ -225,13 +244,29 @@ def close(connection: Connection, claim: Claim) -> None:
     _fenced(connection, CLOSE, claim)
 
 
-def release(connection: Connection, claim: Claim, delay: float = 0, why: str | None = None) -> None:
+def release(
+    connection: Connection,
+    claim: Claim,
+    delay: float = 0,
+    why: str | None = None,
+    *,
+    needs_other_code: bool = False,
+) -> None:
     """Give the shard up as the tables have it, which is right whatever its last commit did."""
     if claim.retries:
         counted = {"previous": claim.progress.checkpoints, "attempts": claim.attempts}
         connection.execute(_UNMOVED, claim.fence | counted)
     reason = {"error": limits.storable(why, limits.ERROR_CHARACTERS)} if why else {}
-    _fenced(connection, _LEAVE, claim, state="ready", delay=delay, trials=claim.trials, **reason)
+    _fenced(
+        connection,
+        _LEAVE,
+        claim,
+        state="ready",
+        delay=delay,
+        trials=claim.trials,
+        needs_other_code=needs_other_code,
+        **reason,
+    )
 
 
 def fail(
@@ -256,6 +291,7 @@ def fail(
         attempts=attempts,
         trials=0,
         failed_at=failed_at,
+        needs_other_code=False,
     )
 
 

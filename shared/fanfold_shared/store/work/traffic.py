@@ -7,6 +7,7 @@ from sqlalchemy import bindparam, func, select, update
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.store.core import Record, Store
 from fanfold_shared.store.schema import runs, shards
+from fanfold_shared.store.work.shards import IS_DUE
 
 _POLLED_PER_LANE = 1_000
 
@@ -29,7 +30,7 @@ _RUNS = select(
     runs.c.state,
     select(shards.c.id)
     .where(shards.c.run_id == runs.c.id, shards.c.state == "ready", shards.c.kind == "work")
-    .where(shards.c.not_before <= NOW)
+    .where(IS_DUE)
     .exists()
     .label("has_ready"),
 ).where(runs.c.id.in_(bindparam("ids", expanding=True)))
@@ -86,7 +87,7 @@ def ring_again(store: Store, lane: str, waited: float, most: int) -> int:
         this = {"namespace": store.namespace, "lanes": [lane]}
         ids = list(change.execute(query.with_for_update(skip_locked=True), this).scalars())
         change.execute(update(shards).where(shards.c.id.in_(ids)).values(queued_at=NOW))
-        change.rings[lane] += ids
+        change.messages[lane] += ids
     return len(ids)
 
 

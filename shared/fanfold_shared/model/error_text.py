@@ -1,0 +1,42 @@
+"""Errors as text for logs, alerts and the tables, with no password in it."""
+
+import re
+import traceback
+from typing import Any
+
+from sqlalchemy import exc
+
+from fanfold_shared.model import limits
+from fanfold_shared.model.errors import FanfoldError
+
+_IN_URL = r"(://[^\s:/]{0,256}:)[^\s/]{1,512}(?=@)"
+_IN_QUERY = r"([?&](?:(?:ssl)?password|passwd|pwd)=)[^\s&'\"]+"
+_PASSWORD = re.compile(f"{_IN_URL}|{_IN_QUERY}", re.IGNORECASE)
+
+
+def without_passwords(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: without_passwords(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [without_passwords(each) for each in value]
+    return _PASSWORD.sub(r"\1\2***", value) if isinstance(value, str) else value
+
+
+def summary_of(error: BaseException) -> str:
+    """For logs and alerts, so without the statement and values that SQLAlchemy appends."""
+    text = traceback.format_exception_only(error)[0].partition("\n[SQL:")[0]
+    return limits.storable(without_passwords(text.strip()), limits.LABEL_CHARACTERS)
+
+
+def report_of(error: BaseException) -> str:
+    """The summary, a blank line, and the traceback."""
+    trace = without_passwords("".join(traceback.format_exception(error)))
+    return limits.storable(f"{summary_of(error)}\n\n{trace}", limits.ERROR_CHARACTERS)
+
+
+def in_words(error: BaseException) -> str:
+    """One line on an error of Fanfold's own work, without the statement or its values."""
+    if isinstance(error, FanfoldError):
+        return str(error)
+    cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
+    return summary_of(cause).splitlines()[0]
