@@ -12,7 +12,7 @@ from fanfold_shared.store.reports import fleet, runs, shards
 
 STUCK_SECONDS = 10.0  # a shorter batch is shown with its stack, but is no fault yet
 _MOST_OF_A_KIND = 3
-_ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node"}
+_ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node", "open_writers"}
 
 NO_TICKER = Reason(
     code="no_ticker",
@@ -156,8 +156,11 @@ def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[
             yield unserved(lane)
     elif any(group.state == "running" and group.errors < group.shards for group in groups):
         return
-    elif left := next((each for each in troubles if each.needs_other_code), None):
+    elif left := next((each for each in troubles if each.waits_for == "other_code"), None):
         yield _other_code(progress, lane, left.error)
+    elif early := next((each for each in troubles if each.waits_for == "open_writers"), None):
+        cure = "Wait, or commit or end that transaction."
+        yield Reason(code="open_writers", message=early.error, cure=cure, is_fault=False)
     elif progress.run.held_since or len(waiting) < len(groups):
         return
     elif all(group.delayed == group.shards for group in waiting):

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any, Protocol
 
 from fanfold_shared.model.counters import Counters
-from fanfold_shared.model.states import RunState, ShardKind, ShardState
+from fanfold_shared.model.states import RunState, ShardKind, ShardState, ShardWait
 
 
 class StoredSettings(Protocol):
@@ -86,6 +86,7 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     done: int
     counters: Counters
     failed: int
+    failures: int
     created_at: float
     start_at: float
     started_at: float | None
@@ -138,7 +139,7 @@ class ShardRow(_ShardFacts, Protocol):
     error: str | None
     not_before: float
     is_deferred: bool
-    needs_other_code: bool
+    waits_for: ShardWait | None
     queued_at: float | None
     started_at: float | None
     progressed_at: float | None

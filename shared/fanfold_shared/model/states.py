@@ -27,6 +27,12 @@ ACTIVE: tuple[ShardState, ...] = ("queued", "running")
 OPEN: tuple[ShardState, ...] = ("ready", *ACTIVE)
 UNFINISHED: tuple[ShardState, ...] = (*OPEN, "failed", "cancelled")
 
+# Why a thread gave a shard back without starting on it.
+ShardWait = Literal[
+    "other_code",  # its process lacks the job, or has another source for it
+    "open_writers",  # transactions that were open at the end of the run's window still are
+]
+
 ShardKind = Literal[
     "plan",  # a range for a planner to cut into further shards
     "work",  # a range of rows for the handler, or the one call of a plain job

@@ -152,6 +152,7 @@ runs = Table(
     _count("done"),  # these two cover the shards in state done
     Column("counters", ExactJson),
     _count("failed"),  # rows set aside in shards that retention has deleted
+    _count("failures"),  # times it has ended failed; the first counts for pause_after_failures
     Column("created_at", Double, nullable=False),
     Column("start_at", Double, nullable=False),
     Column("started_at", Double),
@@ -216,7 +217,7 @@ shards = Table(
     Column("error", LongText),
     Column("not_before", Double, nullable=False, server_default="0"),
     _flag("is_deferred"),  # its last attempt waits until the run has nothing else left
-    _flag("needs_other_code"),  # its last owner lacked the job, or had another source for it
+    Column("waits_for", String(16)),  # why its last owner could not start on it
     Column("queued_at", Double),
     Column("started_at", Double),
     Column("progressed_at", Double),
@@ -249,7 +250,7 @@ nodes = Table(
     Column("tag", String(32), nullable=False),
     Column("roles", JSON, nullable=False),
     Column("lanes", JSON, nullable=False),  # threads by lane
-    Column("jobs", JSON, nullable=False),  # the names that its code has
+    Column("jobs", JSON, nullable=False),  # the definitions that its code has, by name
     Column("activity", JSON, nullable=False),  # what each busy thread is doing
     Column("problem", Text),
     Column("started_at", Double, nullable=False),

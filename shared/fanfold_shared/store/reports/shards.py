@@ -56,7 +56,7 @@ def latest(connection: Connection, run_id: int, state: str, most: int) -> list[R
 
 
 def troubles(connection: Connection, ids: Collection[int]) -> list[Record]:
-    query = select(*shards.c["id", "lane", "label", "error", "needs_other_code"]).where(
+    query = select(*shards.c["id", "lane", "label", "error", "waits_for"]).where(
         shards.c.id.in_(ids)
     )
     return list(connection.execute(query.where(shards.c.error.is_not(None)))) if ids else []

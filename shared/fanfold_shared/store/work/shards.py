@@ -14,6 +14,7 @@ from fanfold_shared.model.counters import Counters
 from fanfold_shared.model.errors import ClaimLost
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.rows import ClaimRow
+from fanfold_shared.model.states import ShardWait
 from fanfold_shared.sources.contract import Position
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.schema import runs, shards
@@ -113,7 +114,7 @@ _PROGRESSED = {
     "trials": 0,
     "error": None,
     "label": None,
-    "needs_other_code": False,
+    "waits_for": None,
 }
 _UNMOVED = _OWNED.where(shards.c.checkpoints == bindparam("previous"))
 _CHECKPOINT = _UNMOVED.values(_PROGRESSED)
@@ -123,7 +124,7 @@ _LEAVE = _OWNED.values(ended_at=NOW, not_before=NOW + bindparam("delay", type_=D
 CLOSE = _OWNED.values(state="closed", ended_at=NOW, trials=0)
 _UNCLAIMED = {"owner": None, "slot": None, "started_at": None, "attempts": 0, "crashes": 0}
 _TO_WORK = _OWNED.values(
-    kind="work", state="queued", queued_at=NOW, error=None, needs_other_code=False, **_UNCLAIMED
+    kind="work", state="queued", queued_at=NOW, error=None, waits_for=None, **_UNCLAIMED
 ).where(
     select(runs.c.revision).where(runs.c.id == shards.c.run_id).scalar_subquery()
     == bindparam("at_revision")
@@ -250,7 +251,7 @@ def release(
     delay: float = 0,
     why: str | None = None,
     *,
-    needs_other_code: bool = False,
+    waits_for: ShardWait | None = None,
 ) -> None:
     """Give the shard up as the tables have it, which is right whatever its last commit did."""
     if claim.retries:
@@ -264,7 +265,7 @@ def release(
         state="ready",
         delay=delay,
         trials=claim.trials,
-        needs_other_code=needs_other_code,
+        waits_for=waits_for,
         **reason,
     )
 
@@ -291,7 +292,7 @@ def fail(
         attempts=attempts,
         trials=0,
         failed_at=failed_at,
-        needs_other_code=False,
+        waits_for=None,
     )
 
 

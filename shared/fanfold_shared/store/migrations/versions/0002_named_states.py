@@ -35,8 +35,13 @@ def upgrade() -> None:
         _seconds("rate_at"),
         _seconds("booked_rate"),
         _flag("is_pruning"),
+        sa.Column("failures", sa.BigInteger(), server_default="0", nullable=False),
     )
-    _add("fanfold_shards", _flag("is_deferred"), _flag("needs_other_code"))
+    _add(
+        "fanfold_shards",
+        _flag("is_deferred"),
+        sa.Column("waits_for", sa.String(length=16), nullable=True),
+    )
     if not sa.inspect(op.get_bind()).has_index("fanfold_runs", "fanfold_runs_pruning"):
         op.create_index(
             "fanfold_runs_pruning", "fanfold_runs", ["namespace", "is_pruning", "ended_at"]
@@ -45,10 +50,11 @@ def upgrade() -> None:
     op.execute(
         "UPDATE fanfold_runs SET is_pruning = TRUE, pruned_at = ended_at WHERE pruned_at < 0"
     )
+    op.execute("UPDATE fanfold_runs SET failures = 1 WHERE state = 'failed'")
     undone = "state IN ('ready', 'queued', 'running', 'failed', 'cancelled')"
     for change, which in (
         ("is_deferred = TRUE, not_before = 0", "not_before >= 1e12"),
-        ("needs_other_code = TRUE", "error LIKE 'Left by %'"),
+        ("waits_for = 'other_code'", "error LIKE 'Left by %'"),
         # The run's allowance now decides how long to wait for a rate.
         ("not_before = 0, error = NULL", "error = 'It waits for its rate.'"),
     ):
