@@ -5,8 +5,10 @@ from collections import Counter
 import sqlalchemy as sa
 
 from benchmarks import rig
-from fanfold_shared.db.clock import NOW
-from fanfold_shared.store.schema import shards
+from benchmarks.work import NOW
+
+_COLUMNS = ("run_id", "kind", "origin", "done", "checkpoints", "started_at", "ended_at")
+shards = sa.table("fanfold_shards", *map(sa.column, _COLUMNS))
 
 
 def explain(engine, runs, began, processor_seconds):
@@ -28,7 +30,7 @@ def explain(engine, runs, began, processor_seconds):
             f"checkpoints: {sum(shard.checkpoints for shard in work):,}; "
             f"rows in the largest shard: {max(shard.done for shard in work):,}",
             f"first claim {min(starts):.3f} s, last claim {max(starts):.3f} s, end {end:.3f} s",
-            f"busy slots by tenth: {' '.join(f'{busy:.1f}' for busy in tenths)}",
+            f"busy threads by tenth: {' '.join(f'{busy:.1f}' for busy in tenths)}",
         ]
     lines.append(f"processor seconds: {_listed(processor_seconds, '.2f')}")
     return "\n".join(f"    {line}" for line in lines)

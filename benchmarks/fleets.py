@@ -17,18 +17,19 @@ import sqlalchemy as sa
 from benchmarks import rig
 from benchmarks.explain import explain
 from fanfold import App
-from fanfold_shared.store.schema import nodes
 from tests import servers
 from tests.waiting import wait_until
 
 ROOT = Path(__file__).parent.parent
-HOSTS, SLOTS = 2, 8
+HOSTS, THREADS = 2, 8
+nodes = sa.table("fanfold_nodes", sa.column("namespace"), sa.column("started_at"))
 
 
 def environment(**settings):
     """This process's own, without any deployment that the shell points to."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("FANFOLD_")}
-    return {**kept, "PYTHONPATH": str(ROOT), **settings}
+    path = os.pathsep.join(filter(None, (kept.get("PYTHONPATH"), str(ROOT))))
+    return {**kept, "PYTHONPATH": path, **settings}
 
 
 class Fleet:
@@ -119,9 +120,9 @@ class Fleet:
 class FanfoldFleet(Fleet):
     """A ticker, a planner and the workers, each started by the `fanfold` command."""
 
-    def __init__(self, engine, module, hosts=HOSTS, slots=SLOTS, processes=1, **settings):
+    def __init__(self, engine, module, hosts=HOSTS, threads=THREADS, processes=1, **settings):
         super().__init__(engine)
-        self._size = hosts, slots, processes
+        self._size = hosts, threads, processes
         self.app = App(rig.url_of(engine), self.broker_url, namespace=self.namespace)
         self._settings = {
             "FANFOLD_APP": f"{module}:app",
@@ -132,18 +133,18 @@ class FanfoldFleet(Fleet):
         }
 
     def start(self):
-        hosts, slots, processes = self._size
+        hosts, threads, processes = self._size
         for role in ("ticker", "planner"):
             self.spawn(role, "fanfold", role, **self._settings)
         for host in range(hosts):
-            self.add_worker(host, slots, processes)
+            self.add_worker(host, threads, processes)
         self.wait_for(lambda: sa.inspect(self.engine).has_table(nodes.name))
         self.wait_for(lambda: len(self.joined_at()) >= 2 + hosts * processes)
         for _ in range(2):
             self.finish(self.app.trigger("warm"))
 
-    def add_worker(self, host, slots, processes=1):
-        command = ("fanfold", "worker", "--threads", slots)
+    def add_worker(self, host, threads, processes=1):
+        command = ("fanfold", "worker", "--threads", threads)
         if processes > 1:
             command += ("--processes", processes)
         self.spawn(f"worker{host}", *command, BENCH_HOST=str(host), **self._settings)

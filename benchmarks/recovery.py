@@ -1,6 +1,6 @@
 """How soon a dead worker's rows move again, how much is done twice, and what bad rows cost.
 
-Two workers of eight slots, on PostgreSQL and RabbitMQ, with every lease at its default.
+Two workers of eight threads, on PostgreSQL and RabbitMQ, with every lease at its default.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from benchmarks import rig
-from benchmarks.fleets import HOSTS, SLOTS, FanfoldFleet
+from benchmarks.fleets import HOSTS, THREADS, FanfoldFleet
 from benchmarks.recovery_jobs import ROW_SECONDS, amounts, batches, metadata, payouts
 from fanfold_shared.store.schema import runs, shards
 from tests.waiting import wait_until
@@ -30,12 +30,12 @@ HANDLERS = {
 
 def lose_a_worker(fleet, calls, number, run_seconds, delay):
     """Signal a worker in mid-run. The other stays busy, and nothing replaces it until the end."""
-    rows = int(run_seconds * HOSTS * SLOTS / ROW_SECONDS)
+    rows = int(run_seconds * HOSTS * THREADS / ROW_SECONDS)
     run, victim = fleet.app.trigger("steady", {"rows": rows}), fleet.processes["worker0"]
     owned = sa.select(shards.c.id, shards.c.checkpoints).where(
         shards.c.state == "running", shards.c.owner.contains(f":{victim.pid}:")
     )
-    wait_until(lambda: len(rig.read(fleet.engine, owned)) == SLOTS)
+    wait_until(lambda: len(rig.read(fleet.engine, owned)) == THREADS)
     time.sleep(delay)
     victim.send_signal(number)
     began = time.monotonic()
@@ -52,19 +52,19 @@ def lose_a_worker(fleet, calls, number, run_seconds, delay):
     moved = time.monotonic() - began
     victim.kill()
     victim.wait()
-    fleet.add_worker(0, SLOTS)
+    fleet.add_worker(0, THREADS)
     fleet.finish(run)
     committed = rig.read(fleet.engine, batches.select().where(batches.c.run == run.id))
     if sum(batch.n for batch in committed) != rows:
         raise SystemExit(f"{run!r} did not commit each of its {rows:,} rows once.")
-    return freed, moved, (calls.read_text().split().count(str(run.id)) - len(committed)) / SLOTS
+    return freed, moved, (calls.read_text().split().count(str(run.id)) - len(committed)) / THREADS
 
 
 def report_losses(name, laps):
     freed, moved, redone = map(max, zip(*laps, strict=True))
     print(
         f"{name} worker, worst of {len(laps)}: its shards are taken back in {freed:.1f} s, and all "
-        f"have committed again in {moved:.1f} s; {redone:.2f} batches redone for each of its slots",
+        f"have committed again in {moved:.1f} s; {redone:.2f} batches redone for each thread",
         flush=True,
     )
 

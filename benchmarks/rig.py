@@ -6,15 +6,14 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from benchmarks.work import results
-from fanfold_shared.db.clock import NOW
+from benchmarks.work import NOW, results
 from tests import servers
 
 _POLL_SECONDS = 0.2
 _QUICK_SHRINK = 20
 
 
-def parser_for(description):
+def parser_for(description, with_delay=False):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--quick",
@@ -30,8 +29,15 @@ def parser_for(description):
         help="keep the loaded tables for next time, in a database named fanfold_bench_*",
     )
     parser.add_argument(
-        "--explain", action="store_true", help="show how each of Fanfold's laps used its slots"
+        "--explain", action="store_true", help="show how each of Fanfold's laps used its threads"
     )
+    if with_delay:
+        parser.add_argument(
+            "--delay",
+            type=positive(float),
+            metavar="MS",
+            help="add this to each round trip to PostgreSQL and RabbitMQ",
+        )
     return parser
 
 

@@ -18,7 +18,7 @@ WHALE = (
     f"ELSE {TWENTY_ROWS_EACH} END"
 )
 SNOWFLAKE = "(400000000000 + n * 7) * 4194304 + CASE WHEN n % 10 = 0 THEN 1 + n % 4095 ELSE 0 END"
-_NUMBERS = {
+NUMBERS = {
     "postgresql": "generate_series(0, CAST({rows} - 1 AS bigint)) AS n",
     "mysql": "(SELECT seq - 1 AS n FROM seq_1_to_{rows}) AS numbers",
     "sqlite": "(WITH RECURSIVE up(n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM up LIMIT {rows}) "
@@ -65,7 +65,7 @@ class Shape:
         rows = self.rows if self.rows < 1000 else self.rows // shrink
         fill = (
             f"INSERT INTO {table.name} SELECT {self.id}, {self.account}, 1 + n * 7919 % 1000, "
-            f"{self.cost} FROM {_NUMBERS[dialect]}"
+            f"{self.cost} FROM {NUMBERS[dialect]}"
         ).format(rows=rows, slow=SLOW_ROWS // shrink)
         with engine.begin() as connection:
             recipes.create(connection, checkfirst=True)
@@ -121,8 +121,8 @@ class Facts:
     def sleeping(self, factor=1):
         return self.cost * factor + self.sleeps * OVERSLEEP_SECONDS
 
-    def limit(self, slots, slow_slots=0):
+    def limit(self, threads, slow_threads=0):
         """All the sleeping, spread evenly over the fleet's capacity. Free rows have no limit."""
         if not self.sleeps:
             return None
-        return 1 / (slots / self.sleeping() + slow_slots / self.sleeping(SLOW_HOST_FACTOR))
+        return 1 / (threads / self.sleeping() + slow_threads / self.sleeping(SLOW_HOST_FACTOR))

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from benchmarks import loops, rig
 from benchmarks import wide_jobs as jobs
-from benchmarks.fleets import HOSTS, SLOTS, FanfoldFleet, environment
+from benchmarks.fleets import HOSTS, THREADS, FanfoldFleet, environment
 from benchmarks.race.workloads import WARM
 from benchmarks.shapes import Shape
 from benchmarks.wide_jobs import EVEN, FREE, HIDDEN, NESTED, SMALL
@@ -62,8 +62,8 @@ class Bench:
     def forget(self, name):
         del self._engines[name]
 
-    def fleet(self, database="postgres", hosts=HOSTS, slots=SLOTS, **options):
-        options |= {"hosts": hosts, "slots": slots}
+    def fleet(self, database="postgres", hosts=HOSTS, threads=THREADS, **options):
+        options |= {"hosts": hosts, "threads": threads}
         if (database, options) != self._fleet_options:
             self.stop_fleet()
             fleet = FanfoldFleet(self.engine(database), jobs.__name__, **options)
@@ -95,17 +95,17 @@ class Bench:
 # Each way to run a case returns its seconds and its limit.
 
 
-def on_fleet(hosts=HOSTS, slots=SLOTS, **options):
+def on_fleet(hosts=HOSTS, threads=THREADS, **options):
     def run(bench, case, facts):
-        fleet = bench.fleet(case.database, hosts, slots, **options)
-        return bench.time(fleet, case, facts)[1], facts.limit(hosts * slots)
+        fleet = bench.fleet(case.database, hosts, threads, **options)
+        return bench.time(fleet, case, facts)[1], facts.limit(hosts * threads)
 
     return run
 
 
 def with_receipts(bench, case, facts):
     fleet = bench.fleet(BENCH_OTHER_URL=rig.url_of(bench.engine(case.database)))
-    return bench.time(fleet, case, facts)[1], facts.limit(HOSTS * SLOTS)
+    return bench.time(fleet, case, facts)[1], facts.limit(HOSTS * THREADS)
 
 
 def at_its_rate(bench, case, facts):
@@ -114,29 +114,29 @@ def at_its_rate(bench, case, facts):
 
 
 def with_one_call(bench, case, facts):
-    """The limit has each slot pay for a single call."""
+    """The limit has each thread pay for a single call."""
     seconds, limit = on_fleet()(bench, case, facts)
     return seconds, limit + jobs.CALL_SECONDS
 
 
 def growing(bench, case, facts):
     """A second worker is started at the trigger. The limit counts it from when it has joined."""
-    fleet, slots = bench.fleet(hosts=1, slots=GROWN_FROM), HOSTS * SLOTS
+    fleet, threads = bench.fleet(hosts=1, threads=GROWN_FROM), HOSTS * THREADS
     lap, seconds = bench.time(
-        fleet, case, facts, meanwhile=lambda: fleet.add_worker(1, slots - GROWN_FROM)
+        fleet, case, facts, meanwhile=lambda: fleet.add_worker(1, threads - GROWN_FROM)
     )
     alone = facts.limit(GROWN_FROM)
     if len(joined := fleet.joined_at()) > 3:
         alone = min(alone, max(joined) - lap.began)
     bench.stop_fleet()
-    return seconds, alone + (facts.sleeping() - alone * GROWN_FROM) / slots
+    return seconds, alone + (facts.sleeping() - alone * GROWN_FROM) / threads
 
 
 def many_runs(bench, case, facts):
     """The time includes the triggers, which one thread makes in turn."""
     runs = jobs.MANY_RUNS // bench.options.shrink
     facts = facts.times(runs)
-    return bench.time(bench.fleet(), case, facts, runs)[1], facts.limit(HOSTS * SLOTS)
+    return bench.time(bench.fleet(), case, facts, runs)[1], facts.limit(HOSTS * THREADS)
 
 
 def by_command(command):
@@ -202,7 +202,7 @@ CASES = {
     "compute-1": Case(NESTED, "compute", on_fleet(1), loop=loops.computing),
     "compute-2": Case(NESTED, "compute", on_fleet(1, processes=2), loop=loops.computing),
     "growing": Case(EVEN, run=growing),
-    "256-slots": Case(jobs.LONG_CALLS, run=on_fleet(4, 64, FANFOLD_POOL_SIZE="20")),
+    "256-threads": Case(jobs.LONG_CALLS, run=on_fleet(4, 64, FANFOLD_POOL_SIZE="20")),
     "mariadb": Case(HIDDEN, database="mariadb"),
     "mariadb-free": Case(FREE, database="mariadb"),
     "embedded": Case(EVEN, run=by_command(EMBEDDED), database="sqlite"),

@@ -4,10 +4,30 @@ import os
 from time import sleep
 
 import sqlalchemy as sa
-
-from fanfold_shared.db.clock import NOW
+from sqlalchemy.ext.compiler import compiles
 
 SLOW_HOST_FACTOR = 4
+_CLOCKS = {
+    "postgresql": "CAST(extract(epoch FROM clock_timestamp()) AS double precision)",
+    "mysql": "(UNIX_TIMESTAMP(SYSDATE(6)) + 0e0)",
+    "sqlite": "((julianday('now') - 2440587.5) * 86400.0)",
+}
+
+
+class Now(sa.ColumnElement):
+    """Seconds since 1970 on the database's clock. The stopwatch owes nothing to what it times."""
+
+    type = sa.Double()
+    inherit_cache = True
+    _traverse_internals = ()
+
+
+@compiles(Now)
+def _read_the_clock(element, compiler, **options):
+    return _CLOCKS[compiler.dialect.name]
+
+
+NOW = Now()
 
 results = sa.Table(
     "results",

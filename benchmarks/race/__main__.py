@@ -7,8 +7,9 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks import rig
-from benchmarks.fleets import SLOTS, FanfoldFleet
-from benchmarks.race import peers, report
+from benchmarks.delay import distant_servers
+from benchmarks.fleets import THREADS, FanfoldFleet
+from benchmarks.race import report
 from benchmarks.race.report import FANFOLD
 from benchmarks.race.workloads import RACED, WARM, WORKLOADS
 
@@ -38,7 +39,7 @@ CONTENDERS = {
 
 
 def parse_options():
-    parser = rig.parser_for(__doc__)
+    parser = rig.parser_for(__doc__, with_delay=True)
     add = parser.add_argument
     add("--only", type=rig.names_from(CONTENDERS), default=list(CONTENDERS), metavar="CONTENDERS")
     add("--workloads", type=rig.names_from(WORKLOADS), default=list(WORKLOADS))
@@ -82,23 +83,27 @@ class Race:
     def _fleet_of(self, system):
         if system != self._system:
             self.close()
-            make = {
-                FANFOLD: lambda: FanfoldFleet(self._engine, "benchmarks.race.with_fanfold"),
-                "celery": lambda: peers.CeleryFleet(self._engine, self._options.celery_pool),
-                "dramatiq": lambda: peers.DramatiqFleet(self._engine),
-            }
-            self._fleet = self._running.enter_context(make[system]())
+            self._fleet = self._running.enter_context(self._new_fleet(system))
             self._system = system
         return self._fleet
 
+    def _new_fleet(self, system):
+        if system == FANFOLD:
+            return FanfoldFleet(self._engine, "benchmarks.race.with_fanfold")
+        from benchmarks.race import peers  # Fanfold alone runs where they are not installed
+
+        if system == "celery":
+            return peers.CeleryFleet(self._engine, self._options.celery_pool)
+        return peers.DramatiqFleet(self._engine)
+
 
 def open_record(options):
-    record = {"shrink": options.shrink, "limits": {}, "results": {}}
+    record = {"shrink": options.shrink, "delay": options.delay, "limits": {}, "results": {}}
     if options.merge and options.json.exists():
         record = json.loads(options.json.read_text())
-        if record["shrink"] != options.shrink:
+        if (record["shrink"], record.get("delay")) != (options.shrink, options.delay):
             raise SystemExit(
-                f"{options.json} has other sizes. Keep --quick to a --json of its own."
+                f"{options.json} has other sizes or another delay. Give this race its own --json."
             )
     options.json.parent.mkdir(parents=True, exist_ok=True)
     return record
@@ -107,15 +112,17 @@ def open_record(options):
 def main():
     options = parse_options()
     record = open_record(options)
-    with rig.database("postgres", "race", options.keep) as engine, ExitStack() as stack:
+    with ExitStack() as stack:
+        stack.enter_context(distant_servers(options.delay))
+        engine = stack.enter_context(rig.database("postgres", "race", options.keep))
         WARM.load(engine)
         facts = {}
         for name in options.workloads:
             shape = WORKLOADS[name]
             shape.load(engine, options.shrink)
             facts[name] = shape.facts(engine)
-            slots = (SLOTS, SLOTS) if shape.slow_host else (2 * SLOTS, 0)
-            record["limits"][name] = facts[name].limit(*slots)
+            threads = (THREADS, THREADS) if shape.slow_host else (2 * THREADS, 0)
+            record["limits"][name] = facts[name].limit(*threads)
         race = Race(engine, options)
         stack.callback(race.close)
         for contender in options.only:

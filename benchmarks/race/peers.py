@@ -4,7 +4,7 @@ import pika
 import sqlalchemy as sa
 
 from benchmarks import rig
-from benchmarks.fleets import HOSTS, SLOTS, Fleet
+from benchmarks.fleets import HOSTS, THREADS, Fleet
 from benchmarks.race import tasks, with_celery, with_dramatiq
 from benchmarks.race.workloads import WARM
 
@@ -27,7 +27,7 @@ class PeerFleet(Fleet):
                 BENCH_DATABASE_URL=rig.url_of(self.engine),
                 BENCH_BROKER_URL=self.broker_url,
                 BENCH_QUEUE=self.namespace,
-                dramatiq_queue_prefetch=str(SLOTS),
+                dramatiq_queue_prefetch=str(THREADS),
             )
         self.wait_for(lambda: self._consumers() == HOSTS)
         for _ in range(2):
@@ -84,7 +84,7 @@ class CeleryFleet(PeerFleet):
     def command(self, host):
         return (
             *(with_celery.__name__, "worker", "--hostname", f"host{host}@{self.namespace}"),
-            *("--pool", self._pool, "--concurrency", SLOTS, "--loglevel", "WARNING"),
+            *("--pool", self._pool, "--concurrency", THREADS, "--loglevel", "WARNING"),
             *("--without-gossip", "--without-mingle", "--without-heartbeat"),
         )
 
@@ -110,7 +110,14 @@ class DramatiqFleet(PeerFleet):
         self._actor = with_dramatiq.make_actor(url, self.namespace)
 
     def command(self, host):
-        return "dramatiq", f"{with_dramatiq.__name__}:set_up", "--processes", 1, "--threads", SLOTS
+        return (
+            "dramatiq",
+            f"{with_dramatiq.__name__}:set_up",
+            "--processes",
+            1,
+            "--threads",
+            THREADS,
+        )
 
     def send_chunk(self, *arguments):
         self._actor.send(*arguments)

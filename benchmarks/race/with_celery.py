@@ -1,4 +1,4 @@
-"""Celery's side of the race: late acks, a prefetch of one for each slot, and no results."""
+"""Celery's side of the race: late acks, a prefetch of one for each thread, and no results."""
 
 import os
 import sys

@@ -24,6 +24,6 @@ EXTRA = _by_name(
     Shape("rising", 20_000, "0.012 * power(n * 1.0 / {rows}, 3)"),
 )
 WORKLOADS = RACED | EXTRA
-# Enough to have every slot open its connection before a lap.
+# Enough to have every thread open its connection before a lap.
 WARM = Shape("warm", 640, "0.005")
 SHAPES = WORKLOADS | _by_name(WARM)
