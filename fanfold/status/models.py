@@ -31,6 +31,7 @@ class Reason(BaseModel):
         "no_ticker",
         "unknown_job",
         "other_shape",
+        "open_writers",
         "schedule",
         "turn",
         "start_time",

@@ -48,7 +48,7 @@ def test_a_fleet_does_it_over_rabbitmq(database_url, broker_url, make_app, start
     assert bank.touches(app.engine()) == {1: 5_000}
 
     before = bank.shards_of(app, run)
-    app.store.transport.ring("work.default", [shard.id for shard in before] + [10**15])
+    app.store.transport.publish("work.default", [shard.id for shard in before] + [10**15])
     app.trigger("accrue").wait(60)  # its doorbells come after those
     assert bank.shards_of(app, run) == before
     assert bank.noted(app.engine()) == ["closed 5000"] * 2

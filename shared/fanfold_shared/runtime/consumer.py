@@ -11,6 +11,7 @@ from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
 from fanfold_shared.model.retry import Retry
+from fanfold_shared.model.states import ShardWait
 from fanfold_shared.runtime.loop import RETRY_SECONDS, in_words, is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store.core import Change
@@ -51,8 +52,17 @@ def leave(node: Node, claim: Claim, write: Callable[[Change, LockedJob], object]
     persistently(node, attempt)
 
 
-def release(node: Node, claim: Claim, delay: float = 0, why: str | None = None) -> None:
-    leave(node, claim, lambda change, _: shards.release(change.connection, claim, delay, why))
+def release(
+    node: Node,
+    claim: Claim,
+    delay: float = 0,
+    why: str | None = None,
+    waits_for: ShardWait | None = None,
+) -> None:
+    def write(change: Change, job: LockedJob) -> None:
+        shards.release(change.connection, claim, delay, why, waits_for=waits_for)
+
+    leave(node, claim, write)
 
 
 class Consumer:
@@ -130,13 +140,7 @@ class Consumer:
             node.store.transport.leave_to_others(claim.id)
             # Each claim raises the epoch, so a shard that nobody can do comes round more slowly.
             delay, why = min(0.01 * claim.row.epoch, 2), f"Left by {node.id}: {error}"
-            leave(
-                node,
-                claim,
-                lambda change, _: shards.release(
-                    change.connection, claim, delay, why, needs_other_code=True
-                ),
-            )
+            release(node, claim, delay, why, waits_for="other_code")
         elif isinstance(error, Postponed):
             release(node, claim, error.seconds, str(error))
         elif is_transient(error):

@@ -5,9 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from sqlalchemy import Connection, Row, bindparam, select
+from sqlalchemy import Connection, Row, Update, bindparam, select
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
@@ -43,6 +43,17 @@ class Fleet(NamedTuple):
 
     def serving(self, lane: str) -> list[str]:
         return sorted(node for node, served in self.lanes.items() if lane in served)
+
+
+class Written(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+
+class Executes(Protocol):
+    """All that a checkpoint needs of the transaction that holds a handler's writes."""
+
+    def execute(self, statement: Update, parameters: dict[str, Any], /) -> Written: ...
 
 
 class Change:

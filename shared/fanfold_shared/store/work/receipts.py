@@ -2,11 +2,12 @@
 
 import weakref
 
-from sqlalchemy import Connection, bindparam, exc, insert, inspect, select, update
+from sqlalchemy import bindparam, exc, insert, inspect, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
 from fanfold_shared.model.errors import ClaimLost
+from fanfold_shared.store.core import Executes
 from fanfold_shared.store.migrate import changing_schema
 from fanfold_shared.store.schema import receipts
 from fanfold_shared.store.work.shards import Claim, Progress
@@ -36,8 +37,8 @@ def ensure_table(database: Database) -> None:
     _with_table.add(database)
 
 
-def take_over(database: Database, claim: Claim) -> None:
-    """Fence out earlier owners, and adopt the receipt's progress if it is ahead."""
+def take_over(database: Database, claim: Claim) -> Progress:
+    """Fence out earlier owners, and return the progress: the receipt's, if that is ahead."""
     ensure_table(database)
     this = {"run": claim.row.token, "shard": claim.id}
     progress = claim.progress
@@ -55,10 +56,11 @@ def take_over(database: Database, claim: Claim) -> None:
                 connection.execute(_ADD, {"run_token": this["run"], "shard_id": claim.id, **values})
     except exc.IntegrityError:
         return take_over(database, claim)  # another owner inserted it meanwhile
-    claim.progress = progress
+    claim.progress = progress  # MOVED
+    return progress
 
 
-def checkpoint(connection: Connection, claim: Claim, progress: Progress) -> None:
+def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:
     fence = claim.fence | {"run": claim.row.token, "previous": claim.progress.checkpoints}
     if not connection.execute(_CHECKPOINT, fence | progress._asdict()).rowcount:
         raise ClaimLost(f"shard {claim.id} has a later owner")

@@ -16,7 +16,7 @@ from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.rows import ClaimRow
 from fanfold_shared.model.states import ShardWait
 from fanfold_shared.sources.contract import Position
-from fanfold_shared.store.core import Change, Store
+from fanfold_shared.store.core import Change, Executes, Store
 from fanfold_shared.store.schema import runs, shards
 
 
@@ -133,12 +133,12 @@ _ADD = insert(shards)
 _FIX = update(runs).where(runs.c.id == bindparam("run"), runs.c.shape.is_(None))
 
 
-def _fenced(connection: Connection, write: Update, claim: Claim, **values: Any) -> None:
+def _fenced(connection: Executes, write: Update, claim: Claim, **values: Any) -> None:
     if not connection.execute(write, claim.fence | values).rowcount:
         raise claim.lost()
 
 
-def checkpoint(connection: Connection, claim: Claim, progress: Progress) -> None:
+def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:
     """Move the cursor, in the transaction that holds the handler's writes."""
     _fenced(
         connection,
