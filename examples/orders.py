@@ -32,7 +32,7 @@ class Order(Base):
 @app.job(schedule=Every(60), over=Rows(Order, where=Order.state == "pending", db="shop"), rate=50)
 def collect(batch, ctx):
     for order in batch:
-        # A batch that rolls back makes its calls again, with the same keys.
+        # If this batch is done again, its calls are repeated with the same keys.
         headers = {"Idempotency-Key": ctx.idempotency_key(order)}
         response = payments.post(f"/collect/{order.id}", headers=headers)
         if response.status_code == 429:

@@ -23,14 +23,18 @@ def show_skew(engine):
     print(f"They are skewed: carrier {most[0]} has {most[1]:,}, and {least[0]} has {least[1]}.")
 
 
-def show_slots(run):
+def show_threads(run):
     timeline = status.timeline(app.store, run.id)
     longest = max(track.busy_seconds for track in timeline.tracks)
-    print(f"\n{timeline.slots} slots did {timeline.shards} shards ({timeline.splits} split live):")
+    print(
+        f"\n{timeline.slots} threads did {timeline.shards} shards ({timeline.splits} split live):"
+    )
     for track in timeline.tracks:
         bar = "#" * round(30 * track.busy_seconds / longest)
         print(f"  {bar:30} {track.busy_seconds:4.1f} s busy {track.items_done:8,} flights")
-    print(f"Evenness: {timeline.evenness:.0%} (the slots' mean busy time over the busiest one's).")
+    print(
+        f"Evenness: {timeline.evenness:.0%} (the threads' mean busy time over the busiest one's)."
+    )
 
 
 def main():
@@ -41,7 +45,7 @@ def main():
     if status := subprocess.call([sys.executable, "-m", *COMMAND], cwd=Path(__file__).parents[2]):
         sys.exit(status)
     run = app.get_run(status.runs(app.store, job="compensate", state="succeeded").items[0].id)
-    show_slots(run)
+    show_threads(run)
     truth = compare(app.engine(), run.id)
     if truth.wrong or (run.items_done, run.counters["dollars"]) != (truth.flights, truth.dollars):
         sys.exit(f"\nThe run and SQL disagree: {run}, {dict(run.counters)}, {truth._asdict()}")

@@ -81,11 +81,20 @@ def test_the_readme(names):
 
 
 def test_jobs(names):
-    assert run_page("docs/jobs.md", names)["remind"].items_done == 2
+    runs = run_page("docs/jobs.md", names)
+    assert runs["remind"].items_done == 2
+    assert runs["score_orders"].counters == {"scored": 2}
     assert column(names, ledger.c.cents) == [5, 5, 5, 100]
     assert column(names, days.c.paid) == [15]
     assert column(names, holdings.c.cents) == [49_999] * 3
     assert column(names, orders.c.state) == ["expired"] * 2
+
+
+def test_the_job_that_locks(names):
+    with names["app"].engine().begin() as db:
+        db.execute(orders.insert(), {"state": "paid"})
+    assert run_page("docs/jobs.md", names)["ship"].items_done == 1
+    assert column(names, orders.c.state) == ["expired", "expired", "shipped"]
 
 
 def test_sources(names):
