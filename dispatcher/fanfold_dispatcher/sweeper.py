@@ -1,11 +1,11 @@
-"""Makes up for lost messages and dead processes. Each pass is bounded, and safe to repeat."""
+"""Settles the runs that are due, and takes shards back from dead processes. Safe to repeat."""
 
 import logging
 import threading
 import time
-from collections import Counter
 
 import psutil
+from sqlalchemy import exc
 
 from fanfold_shared.db import sessions
 from fanfold_shared.db.database import Database
@@ -19,14 +19,13 @@ log = logging.getLogger("fanfold")
 
 # A process that is silent this long and has no connection left is dead, not slow.
 DEAD_SECONDS = 2 * RENEW_SECONDS
-_PATROL_SECONDS = 1.0
+_STRANGERS_SECONDS = 1.0
 _LONGEST_WAIT = 0.5
 _SHORTEST_WAIT = 0.01
 _RUNS_PER_PASS = 100
 _EVICTION_PAUSES = (1, 2, 5, 10, 30, 0)
-# A doorbell is rung again soon if slots are idle, and now and then if they are all busy.
-_UNANSWERED_SECONDS = 1.0
-_UNANSWERED_WHILE_BUSY_SECONDS = 10.0
+_LOCKED_WAIT = 0.05  # before a job that was locked is tried again
+_BROKEN_RUN_SECONDS = 10.0
 
 
 class Sweeper:
@@ -39,7 +38,7 @@ class Sweeper:
         self._dead: set[str] = set()
         self._members: set[str] = set()
         self._strangers: set[str] = set()
-        self._patrol_at = 0.0
+        self._strangers_at = 0.0
 
     def find_dead(self) -> bool:
         """End the sessions of the nodes whose leases are over, and say if there are any."""
@@ -57,7 +56,10 @@ class Sweeper:
 
     def _evict(self, tag: str) -> None:
         own, *others = self._node.deployment.databases.distinct()
-        _end_sessions(own, tag)
+        try:
+            _end_sessions(own, tag)
+        except exc.ProgrammingError as error:  # its shards can be taken back all the same
+            log.warning("May not end a dead process's sessions: %s", in_words(error))
         for database in others:  # each on a thread, as it may be down
             threading.Thread(target=_keep_trying, args=(database, tag), daemon=True).start()
 
@@ -85,48 +87,42 @@ class Sweeper:
             node = self._dead.pop()
             if taken := leases.bury(self._store, node, DEAD_SECONDS):
                 log.warning("Took back %d shards from %s, which died or froze", taken, node)
-        if time.monotonic() >= self._patrol_at:
-            self._patrol_at = time.monotonic() + _PATROL_SECONDS
-            self._patrol()
-        waking = traffic.waking(self._store, _RUNS_PER_PASS, self._only_job)
-        due = [run for run in waking if run.wait <= 0]
-        busy_jobs = set()
-        for run in due:
-            if run.job_id not in busy_jobs and not self._settle(run):
-                busy_jobs.add(run.job_id)
-        return _SHORTEST_WAIT if due else min([_LONGEST_WAIT, *(run.wait for run in waking[:1])])
+        if time.monotonic() >= self._strangers_at:
+            self._strangers_at = time.monotonic() + _STRANGERS_SECONDS
+            self._find_strangers()
+        return self._settle_due_runs()
 
-    def _settle(self, run: Record) -> bool:
+    def _settle_due_runs(self) -> float:
+        locked: set[int] = set()
+        while True:
+            # One job that stays locked may have enough runs due to fill every page.
+            waking = traffic.waking(self._store, _RUNS_PER_PASS, self._only_job, locked)
+            due = [run for run in waking if run.wait <= 0]
+            for run in due:
+                if run.job_id not in locked and not self._settle(run):
+                    locked.add(run.job_id)
+            if any(run.job_id not in locked for run in due):
+                return _SHORTEST_WAIT
+            if len(due) < _RUNS_PER_PASS:
+                coming = (run.wait for run in waking if run.wait > 0)
+                return min([_LOCKED_WAIT if locked else _LONGEST_WAIT, *coming])
+
+    def _settle(self, run: traffic.Waking) -> bool:
         try:
             return settle.settle(self._store, run.job_id, run.id)
         except Exception as error:
             if is_expected(error):
                 raise
             log.exception("Could not settle run %d", run.id)  # which must not hold up the others
-            traffic.postpone(self._store, run.id, _UNANSWERED_WHILE_BUSY_SECONDS)
+            traffic.postpone(self._store, run.id, _BROKEN_RUN_SECONDS)
             return True
 
-    def _patrol(self) -> None:
-        groups = traffic.active(self._store)
-        running: Counter[str] = Counter()
-        waited: dict[str, float] = {}
-        for group in groups:
-            if group.state == "running":
-                running[group.lane] += group.shards
-            else:
-                waited[group.lane] = max(waited.get(group.lane, 0), group.waited)
-        # A node that was buried while frozen may claim a shard and die before it joins again.
-        strangers = {group.owner for group in groups if group.state == "running"} - self._members
-        self._dead |= strangers & self._strangers
+    def _find_strangers(self) -> None:
+        """A node that was taken for dead may thaw, claim a shard, and die before it joins again."""
+        running = (group for group in traffic.active(self._store) if group.state == "running")
+        strangers = {group.owner for group in running if group.owner} - self._members
+        self._dead |= strangers & self._strangers  # one sighting may be of a node that just joined
         self._strangers = strangers
-        if self._only_job is not None:
-            return
-        for lane, seconds in waited.items():
-            slots = self._store.fleet().threads(lane)
-            idle = slots - running[lane]
-            patience = _UNANSWERED_SECONDS if idle > 0 else _UNANSWERED_WHILE_BUSY_SECONDS
-            if slots and seconds > patience:
-                traffic.ring_again(self._store, lane, patience, max(idle, 1))
 
 
 def _end_sessions(database: Database, tag: str) -> None:

@@ -9,8 +9,7 @@ from fanfold_dispatcher.leader import Leader
 from fanfold_dispatcher.planner import Planner
 from fanfold_shared.model import lanes
 from fanfold_shared.model.jobs import Job
-from fanfold_shared.runtime.audit import Audit
-from fanfold_shared.runtime.consumer import Consumer
+from fanfold_shared.runtime.consumer import Consumer, LostClaims
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop, in_words
 from fanfold_shared.runtime.node import Node
@@ -33,8 +32,9 @@ class Process:
         with_broker: bool = True,
     ) -> None:
         store = deployment.open_store(with_broker=with_broker)
+        store.has_lease = True
         self.node = Node(deployment, store, deployment.jobs if jobs is None else jobs)
-        self.loops: list[Loop] = [Audit(self.node).loop]
+        self.loops: list[Loop] = [LostClaims(self.node).loop]
         self._runs = OpenRuns(self.node)
         self._slots: list[Consumer] = []
         self._worker: Worker | None = None

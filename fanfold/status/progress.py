@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fanfold.status.common import moment, thriftily
 from fanfold.status.snapshot import Snapshot
+from fanfold_shared.model.states import OPEN
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports import fleet, shards
@@ -44,7 +45,7 @@ class Progress:
 
     @cached_property
     def open(self) -> list[Record]:
-        return [group for group in self.census.groups if group.state in settle.OPEN]
+        return [group for group in self.census.groups if group.state in OPEN]
 
     @cached_property
     def running(self) -> list[Record]:

@@ -17,6 +17,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from fanfold import Permanent, Range, Retry
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import ClaimLost, Unreachable
+from fanfold_shared.model.states import OPEN
 from fanfold_shared.runtime import consumer
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRuns
@@ -273,7 +274,7 @@ class OneRun(RuleBasedStateMachine):
                 covered += self.rows_in(shard.after, shard.upto)
                 if shard.cursor is not None:
                     recorded.update(self.rows_in(shard.after, shard.cursor))
-            elif shard.kind == "plan" and shard.state in (*settle.OPEN, "cancelled"):
+            elif shard.kind == "plan" and shard.state in (*OPEN, "cancelled"):
                 covered += self.rows_in(shard.cursor, shard.upto)
         assert sorted(covered) == list(range(ROWS)), "the shards have a gap or an overlap"
         totals = control.totals_of(self.store, self.run_id)

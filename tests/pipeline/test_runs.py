@@ -2,6 +2,7 @@
 
 import threading
 from decimal import Decimal
+from time import sleep
 
 import pytest
 import sqlalchemy as sa
@@ -49,7 +50,7 @@ def test_a_fleet_does_it_over_rabbitmq(database_url, broker_url, make_app, start
 
     before = bank.shards_of(app, run)
     app.store.transport.publish("work.default", [shard.id for shard in before] + [10**15])
-    app.trigger("accrue").wait(60)  # its doorbells come after those
+    app.trigger("accrue").wait(60)  # its messages come after those
     assert bank.shards_of(app, run) == before
     assert bank.noted(app.engine()) == ["closed 5000"] * 2
 
@@ -348,15 +349,31 @@ def test_what_would_wait_for_ever_is_refused(new_database, make_app):
         app.trigger("job")
 
 
-def test_slots_that_the_broker_has_lost_connect_again(
-    new_database, broker_url, make_app, start_fleet, monkeypatch
+def test_threads_that_the_broker_has_lost_subscribe_again(
+    new_database, broker_url, make_app, start_fleet
 ):
-    monkeypatch.setattr("fanfold_shared.runtime.audit._DEAF_SECONDS", 1)
     app = make_app(new_database("postgres"), broker_url)
     app.job(name="job")(lambda ctx: None)
     consumer = start_fleet(app, threads=1).node.store.transport._consumer
     (inbox,) = (each for each in consumer._inboxes if each.lane == "work.default")
     app.trigger("job").wait(30)
     wait_until(lambda: inbox.waiting)
-    consumer._channel.basic_cancel(inbox.consumer_tag)  # and the inbox is not told
+    lost = wait_until(lambda: inbox.consumer_tag)
+    consumer._channel.basic_cancel(lost)  # and the inbox is not told
     assert app.trigger("job").wait(30).state == "succeeded"
+    wait_until(lambda: inbox.consumer_tag not in (None, lost))
+
+
+def test_a_lost_message_gets_its_turn_in_a_fleet_that_is_never_idle(
+    new_database, broker_url, make_app, start_fleet
+):
+    url = new_database("postgres")
+    app = make_app(url, broker_url)
+    app.job(name="long", over=Range(0, 100_000))(lambda batch, ctx: [sleep(0.01) for _ in batch])
+    app.job(name="short")(lambda ctx: None)
+    start_fleet(app, threads=1)
+    long = app.trigger("long")
+    wait_until(lambda: long.refresh().items_done)
+    with_no_broker = make_app(url)
+    assert with_no_broker.trigger("short").wait(30).state == "succeeded"
+    assert long.refresh().state == "running"

@@ -22,6 +22,21 @@ def test_a_busy_slot_is_given_no_second_shard(connect, admin):
     assert [free.take() for _ in range(3)] == [2, 3, 4]
 
 
+def test_a_thread_that_steps_aside_is_kept_no_message(connect):
+    transport = connect()
+    thread = Slot(transport)
+    thread.ask()
+    transport.publish(LANE, [1])
+    assert thread.answer() == 1
+    with pytest.raises(TimeoutError):
+        thread.inbox.take(0.05)
+    thread.inbox.step_aside()
+    transport.publish(LANE, [2])
+    assert Slot(transport).take() == 2
+    transport.publish(LANE, [3])
+    assert thread.take() == 3
+
+
 def test_256_slots_take_one_shard_each(connect):
     transport = connect()
     slots = [Slot(transport).ask() for _ in range(256)]

@@ -98,11 +98,15 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     wake_at: float | None
 
 
-class RunWithJob(RunRow, StoredSettings, Protocol):
+class NamedRun(RunRow, Protocol):
     job: str
 
 
-class WholeRun(RunWithJob, Protocol):
+class RunWithSettings(NamedRun, StoredSettings, Protocol):
+    """With those of its job."""
+
+
+class WholeRun(RunWithSettings, Protocol):
     params: str
 
 
@@ -123,6 +127,7 @@ class _ShardFacts(Protocol):
     checkpoints: int
     row_seconds: float | None
     receipt_db: str | None
+    receipt_checkpoints: int
     attempts: int
     crashes: int
     trials: int

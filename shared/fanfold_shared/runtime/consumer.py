@@ -1,22 +1,24 @@
-"""The consumer loop: slots that answer a lane's doorbells, for planners and workers alike."""
+"""The consumer loop: threads that claim the shards that messages name, for planners and workers."""
 
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from fanfold_shared.db.faults import is_transient
-from fanfold_shared.model import limits
+from fanfold_shared.model.error_text import in_words, report_of
 from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.states import ShardWait
-from fanfold_shared.runtime.loop import RETRY_SECONDS, in_words, is_expected
+from fanfold_shared.runtime.loop import RETRY_SECONDS, Loop, is_expected
 from fanfold_shared.runtime.node import Node
+from fanfold_shared.store import leases
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.work import claiming, settle, shards
+from fanfold_shared.store.work import claiming, settle, shards, traffic
 from fanfold_shared.store.work.shards import Claim, Owner
 from fanfold_shared.transport.contract import Inbox
 
@@ -25,6 +27,9 @@ Result = TypeVar("Result")
 
 # Does a claimed shard, and may return the next one that it claimed.
 Work = Callable[[Claim], Claim | None]
+
+_POLL_SECONDS = 2.0
+_OVERDUE_SECONDS = 0.5  # a shard that has been queued for longer may have lost its message
 
 
 def about(claim: Claim) -> dict[str, Any]:
@@ -66,12 +71,20 @@ def release(
 
 
 class Consumer:
-    """Threads that each take one shard at a time from a lane."""
+    """Threads that each take one shard at a time from a lane.
+
+    The one cure for a lost message is here. Every two seconds, a thread that is between shards
+    looks in the table for overdue ones, and these go before the next messages. So a lost message
+    also gets its turn in a fleet that is never idle.
+    """
 
     def __init__(self, node: Node, lane: str, count: int, work: Work) -> None:
         self._node = node
         self._lane = lane
         self._work = work
+        self._overdue: list[int] = []
+        self._polling = threading.Lock()
+        self._poll_at = time.monotonic() + _POLL_SECONDS
         first = sum(node.lanes.values())
         node.lanes[lane] = count
         self._inboxes = [node.store.transport.inbox(lane) for _ in range(count)]
@@ -79,7 +92,7 @@ class Consumer:
             threading.Thread(
                 target=self._serve,
                 args=(inbox, Owner(node.id, number)),
-                name=f"fanfold-slot-{number}",
+                name=f"fanfold-thread-{number}",
                 daemon=True,
             )
             for number, inbox in enumerate(self._inboxes, first)
@@ -102,20 +115,42 @@ class Consumer:
         while not node.joined.wait(RETRY_SECONDS):
             if node.stopping.is_set():
                 return
-        while (shard_id := inbox.take()) is not None:
+        while (shard_id := self._next_shard(inbox)) is not None:
             try:
                 claim = claiming.claim(node.store, self._lane, shard_id, owner)
                 if claim is None:
-                    log.debug("Dropped a doorbell for shard %d, which is not queued", shard_id)
+                    log.debug("Dropped a message for shard %d, which is not queued", shard_id)
                 while claim:
                     claim = self._hold(claim)
             except Exception as error:
-                # The sweeper rings again, and the lease gives up whatever was left claimed.
+                # A poll finds it again, or `LostClaims` gives it back if it was claimed.
                 trace = not is_expected(error)
                 log.warning(
                     "Left shard %d for later: %s", shard_id, in_words(error), exc_info=trace
                 )
                 time.sleep(RETRY_SECONDS)
+
+    def _next_shard(self, inbox: Inbox) -> int | None:
+        while True:
+            if (shard_id := self._next_overdue()) is not None:
+                inbox.step_aside()
+                return shard_id
+            with suppress(TimeoutError):
+                return inbox.take(max(self._poll_at - time.monotonic(), 0.01))
+
+    def _next_overdue(self) -> int | None:
+        with self._polling:
+            if self._node.stopping.is_set():
+                return None
+            if time.monotonic() >= self._poll_at:
+                try:
+                    self._overdue = traffic.overdue(
+                        self._node.store, self._lane, _OVERDUE_SECONDS, len(self._threads)
+                    )
+                except Exception as error:
+                    log.debug("Could not look for overdue shards: %s", in_words(error))
+                self._poll_at = time.monotonic() + _POLL_SECONDS
+            return self._overdue.pop(0) if self._overdue else None
 
     def _hold(self, claim: Claim) -> Claim | None:
         held = (claim.id, claim.row.epoch)
@@ -154,6 +189,25 @@ class Consumer:
             leave(node, claim, lambda change, _: _fail(change, claim, error, retry))
 
 
+class LostClaims:
+    """A claim whose reply was lost leaves a shard running here that no thread knows of."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._unknown: set[tuple[int, int]] = set()
+        self.loop = Loop("check for lost claims", self._give_back)
+
+    def _give_back(self) -> float:
+        node = self._node
+        if node.lanes and node.joined.is_set():
+            unknown = leases.owned_by(node.store, node.id) - node.held.copy()
+            # One sighting may be a claim whose reply is still on its way.
+            if confirmed := unknown & self._unknown:
+                leases.disown(node.store, confirmed)
+            self._unknown = unknown
+        return _POLL_SECONDS
+
+
 def _fail(change: Change, claim: Claim, error: BaseException, retry: Retry) -> None:
     is_usage = isinstance(error, UsageError)
     if is_usage and claim.row.kind != "failure":
@@ -164,7 +218,7 @@ def _fail(change: Change, claim: Claim, error: BaseException, retry: Retry) -> N
     shards.fail(
         change.connection,
         claim,
-        error=limits.report_of(error),
+        error=report_of(error),
         attempts=attempts,
         retry_in=None if is_usage or attempts >= retry.attempts else retry.delay_after(attempts),
     )

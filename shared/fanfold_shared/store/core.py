@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import Connection, Row, Update, bindparam, select
@@ -68,11 +68,28 @@ class Change:
         self.nudges = self.notifications  # MOVED
 
 
+@contextmanager
+def _ended_if_idle(connection: Connection) -> Iterator[None]:
+    """Have MySQL end the transaction if this process is suspended in it, with a job locked."""
+    connection.exec_driver_sql(
+        f"SET @fanfold_wait = @@wait_timeout, SESSION wait_timeout = {LEASE_SECONDS:.0f}"
+    )
+    try:
+        yield
+        connection.commit()
+    finally:
+        try:  # through the driver, so that no new transaction begins
+            connection.connection.cursor().execute("SET SESSION wait_timeout = @fanfold_wait")
+        except Exception:
+            connection.invalidate()
+
+
 class Store:
     def __init__(self, database: Database, namespace: str, transport: Transport) -> None:
         self.database = database
         self.namespace = namespace
         self.transport = transport
+        self.has_lease = False  # if so, the sweeper ends its transactions when it freezes
         self._has_tables = False
         self._setting_up = threading.Lock()
         self._fleet = Fleet({})
@@ -96,7 +113,10 @@ class Store:
     @contextmanager
     def change(self) -> Iterator[Change]:
         self.ensure_tables()
-        with self.database.transaction() as connection:
+        is_mysql = not (self.database.is_postgres or self.database.is_sqlite)
+        # On PostgreSQL, `registry.lock` sets such a limit at no cost.
+        limit = _ended_if_idle if is_mysql and not self.has_lease else nullcontext
+        with self.database.transaction() as connection, limit(connection):
             change = Change(self, connection)
             yield change
         for lane, shard_ids in change.messages.items():

@@ -3,19 +3,24 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, exc, insert, inspect, select, update
+from sqlalchemy import Connection, bindparam, exc, func, insert, inspect, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.faults import again_after_disconnect
 from fanfold_shared.model.errors import unknown
 from fanfold_shared.model.job_settings import JobSettings
-from fanfold_shared.store.core import WAKE, Change, Record, Store
+from fanfold_shared.store.core import LEASE_SECONDS, WAKE, Change, Record, Store
 from fanfold_shared.store.schema import jobs
 
 Definitions = Mapping[str, dict[str, Any]]
 
 _LOCK = select(jobs, NOW.label("now")).where(jobs.c.id == bindparam("id")).with_for_update()
+# The server ends the transaction if its process is suspended in it, so that the job goes on.
+_LOCK_ON_POSTGRES = _LOCK.add_columns(
+    func.set_config("idle_in_transaction_session_timeout", f"{LEASE_SECONDS:g}s", True)
+)
 _TRY_LOCK = _LOCK.with_for_update(skip_locked=True)
+_TRY_LOCK_ON_POSTGRES = _LOCK_ON_POSTGRES.with_for_update(skip_locked=True)
 _BY_NAME = select(jobs, NOW.label("now")).where(
     jobs.c.namespace == bindparam("namespace"), jobs.c.name == bindparam("name")
 )
@@ -41,12 +46,14 @@ def locked(row: Record) -> LockedJob:
 
 
 def lock(change: Change, job_id: int) -> LockedJob:
-    return locked(change.execute(_LOCK, {"id": job_id}).one())
+    query = _LOCK_ON_POSTGRES if change.store.database.is_postgres else _LOCK
+    return locked(change.execute(query, {"id": job_id}).one())
 
 
 def try_lock(change: Change, job_id: int) -> LockedJob | None:
     """For the leader, whom one frozen process must not keep from all other jobs."""
-    row = change.execute(_TRY_LOCK, {"id": job_id}).first()
+    query = _TRY_LOCK_ON_POSTGRES if change.store.database.is_postgres else _TRY_LOCK
+    row = change.execute(query, {"id": job_id}).first()
     return locked(row) if row else None
 
 

@@ -210,6 +210,7 @@ shards = Table(
     Column("owner", String(128)),
     Column("slot", Integer),  # the number of its owner's thread
     Column("receipt_db", String(200)),  # a receipt there may be a batch ahead of this row
+    _count("receipt_checkpoints"),  # that receipt has had at least this many
     _count("attempts"),
     _count("crashes"),  # owners that died, which narrows its batches
     _count("trials"),  # owners that died with its first row in hand and no other suspect's

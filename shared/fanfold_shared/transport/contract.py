@@ -11,8 +11,14 @@ from typing import Protocol
 class Inbox(Protocol):
     """One slot's place on a lane. It is given one shard at a time."""
 
-    def take(self) -> int | None:
-        """Acknowledge the shard taken before, and wait for the next. None once closed."""
+    def take(self, timeout: float | None = None) -> int | None:
+        """Acknowledge the shard taken before, and wait for the next. None once closed.
+
+        Raises TimeoutError if none comes in time.
+        """
+
+    def step_aside(self) -> None:
+        """The thread has found other work. Give messages to others until it calls `take`."""
 
     def close(self) -> None:
         """Take no more, and wake a waiting `take`. Safe to call from any thread."""
@@ -29,9 +35,6 @@ class Transport(Protocol):
         """Tell one slot of the lane about each shard."""
 
     def inbox(self, lane: str) -> Inbox: ...
-
-    def doubt(self, lane: str) -> None:
-        """Shards have long been queued on the lane. If a slot waits there, it may be deaf."""
 
     def leave_to_others(self, shard_id: int) -> None:
         """This process cannot do the shard, and must not be the first to hear of it every time."""

@@ -25,17 +25,22 @@ class LocalInbox:
         self._lane = lane
         self._closed = False
 
-    def take(self) -> int | None:
+    def take(self, timeout: float | None = None) -> int | None:
         lane = self._lane
         with lane.changed:
             lane.waiting += 1
-            lane.changed.wait_for(lambda: self._closed or lane.shards)
+            has_news = lane.changed.wait_for(lambda: self._closed or bool(lane.shards), timeout)
             lane.waiting -= 1
+            if not has_news:
+                raise TimeoutError
             if self._closed:
                 return None
             shard_id = next(iter(lane.shards))
             del lane.shards[shard_id]
             return shard_id
+
+    def step_aside(self) -> None:
+        """Messages wait on the lane, and not in an inbox."""
 
     def close(self) -> None:
         with self._lane.changed:
@@ -64,9 +69,6 @@ class LocalTransport:
         if not self._lanes:
             self._poller.start()
         return LocalInbox(self._lanes.setdefault(lane, _Lane()))
-
-    def doubt(self, lane: str) -> None:
-        """The poller finds whatever is queued."""
 
     def leave_to_others(self, shard_id: int) -> None:
         self._declined[shard_id] = None

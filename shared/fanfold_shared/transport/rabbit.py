@@ -49,9 +49,6 @@ class RabbitTransport:
         self._check_length(lane)
         return self._consumer.inbox(lane)
 
-    def doubt(self, lane: str) -> None:
-        self._consumer.doubt(lane)
-
     def leave_to_others(self, shard_id: int) -> None:
         """The broker serves its consumers in turn anyway."""
 

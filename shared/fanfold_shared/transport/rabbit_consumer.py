@@ -51,11 +51,11 @@ class RabbitInbox:
         self.consumer_tag: str | None = None
         self.delivery: Delivery | None = None
         self.waiting = False
-        self.waiting_since = 0.0
+        self.has_stepped_aside = False
         self.closed = False
         self._wake_link = wake_link
 
-    def take(self) -> int | None:
+    def take(self, timeout: float | None = None) -> int | None:
         with self.changed:
             if self.closed:
                 return None
@@ -64,15 +64,24 @@ class RabbitInbox:
                 self.delivery = None
             if self.consumer_tag is None:
                 self._wake_link()
-            self.waiting, self.waiting_since = True, time.monotonic()
+            self.waiting = True
             try:
-                self.changed.wait_for(lambda: self.delivery or self.closed)
+                if not self.changed.wait_for(lambda: self.delivery or self.closed, timeout):
+                    raise TimeoutError
             finally:
                 self.waiting = False
             if self.closed or self.delivery is None:
                 return None
             self.delivery.taken_at = time.monotonic()
             return self.delivery.shard_id
+
+    def step_aside(self) -> None:
+        """Subscribing afresh also mends a consumer that the broker has lost."""
+        with self.changed:
+            # While its last delivery is unacknowledged, the broker sends it nothing anyway.
+            if self.delivery is None or self.delivery.taken_at is None:
+                self.has_stepped_aside = True
+                self._wake_link()
 
     def close(self) -> None:
         with self.changed:
@@ -83,10 +92,6 @@ class RabbitInbox:
 
     def wants_to_subscribe(self) -> bool:
         return self.waiting and not (self.closed or self.consumer_tag or self.delivery)
-
-    def has_long_waited(self) -> bool:
-        is_subscribed = self.waiting and self.consumer_tag is not None
-        return is_subscribed and time.monotonic() - self.waiting_since > SUBSCRIBE_SECONDS
 
     def took_before(self, moment: float) -> bool:
         taken_at = self.delivery.taken_at if self.delivery else None
@@ -105,7 +110,6 @@ class Consumer(Link):
         self._inboxes: list[RabbitInbox] = []
         self._on_nudge: Callable[[bytes], None] | None = None
         self._nudge_tag: str | None = None
-        self._deaf_lane: str | None = None
         self._silent_lanes: set[str] = set()
         self._channel: Channel
 
@@ -118,13 +122,6 @@ class Consumer(Link):
 
     def listen(self, on_nudge: Callable[[bytes], None]) -> None:
         self._on_nudge = on_nudge
-        self.wake()
-
-    def doubt(self, lane: str) -> None:
-        """RabbitMQ 3.10 can lose the consumers of a queue that is deleted and remade at once."""
-        with self._lock:
-            if any(inbox.lane == lane and inbox.has_long_waited() for inbox in self._inboxes):
-                self._deaf_lane = lane
         self.wake()
 
     def close(self) -> None:
@@ -142,8 +139,6 @@ class Consumer(Link):
         return [self._channel]
 
     def _tend(self, connection: pika.Connection) -> None:
-        if self._deaf_lane:  # only a new connection is a sure cure
-            raise ConnectionError(f"nothing arrives on {self._deaf_lane}, though shards wait")
         if self._on_nudge and not self._nudge_tag:
             self._subscribe_to_nudges(self._on_nudge)
         for inbox in list(self._inboxes):
@@ -161,7 +156,7 @@ class Consumer(Link):
             self._refused = {lane: why for lane, why in self._refused.items() if lane in refused}
 
     def _forget(self) -> None:
-        self._nudge_tag = self._deaf_lane = None
+        self._nudge_tag = None
         for inbox in self._inboxes:
             inbox.consumer_tag = inbox.delivery = None
 
@@ -196,7 +191,7 @@ class Consumer(Link):
     def _replace_if_silent_again(self, connection: pika.Connection, lane: str) -> None:
         """A quorum queue whose broker died just after making it never elects a leader.
 
-        Deleting it is the cure, and costs only rings that the sweeper will repeat.
+        Deleting it is the cure, and costs only messages whose shards a poll will find.
         """
         if lane not in self._silent_lanes:
             self._silent_lanes.add(lane)
@@ -206,14 +201,16 @@ class Consumer(Link):
         self._side_channel(connection).queue_delete(self._prefix + lane)
 
     def _release_if_due(self, inbox: RabbitInbox) -> None:
-        """Unsubscribe an inbox that is closed, or whose slot has long been busy.
+        """Unsubscribe an inbox that is closed, or whose thread is busy for long or with other work.
 
         The cancel comes first: settling a delivery would have the broker send the next.
         """
         with self._lock:
             closed = inbox.closed
-            if not (closed or inbox.took_before(time.monotonic() - self._longest_hold)):
+            has_long_held = inbox.took_before(time.monotonic() - self._longest_hold)
+            if not (closed or has_long_held or inbox.has_stepped_aside):
                 return
+            inbox.has_stepped_aside = False
             held, inbox.delivery = inbox.delivery, None
             tag = inbox.consumer_tag
         if tag:

@@ -20,7 +20,7 @@ from fanfold_shared.transport.rabbit_link import (
     log,
 )
 
-MOST_WAITING = 10_000  # rings of one lane, or nudges; the sweeper makes up for any beyond
+MOST_WAITING = 10_000  # rings of one lane, or nudges; polls make up for any beyond
 MOST_UNCONFIRMED = 1_000
 CONFIRM_SECONDS = 10.0
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, case, func, select
 
+from fanfold_shared.model.states import OPEN
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import shards
-from fanfold_shared.store.work.settle import OPEN
 
 _FINISHED = ("closed", "done")
 _LEFT = case((shards.c.size > shards.c.done, shards.c.size - shards.c.done), else_=0)

@@ -1,19 +1,19 @@
 """Applies a run's allowance: queues the shards that it has room for, and books rows on its rate."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, select, update
 
-from fanfold_shared.model import lanes
 from fanfold_shared.model.allowance import Allowance, has_shared_threads
 from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.next_action import ShardCount
 from fanfold_shared.model.rows import RunLimits, RunRow
-from fanfold_shared.model.states import ACTIVE, UNFINISHED
+from fanfold_shared.model.states import ACTIVE, OPEN, UNFINISHED
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import IDLE, Change, Record, Store
+from fanfold_shared.store.core import IDLE, Change, Store
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.schema import nodes, runs, shards
+from fanfold_shared.store.schema import runs, shards
 from fanfold_shared.store.work.shards import IS_DUE, Claim
 
 _READY = (
@@ -135,7 +135,9 @@ def _free_in_job(change: Change, job: LockedJob) -> int:
     return (job.settings.concurrency or 0) - taken
 
 
-def refill(change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[Record]) -> None:
+def refill(change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCount]) -> None:
+    """Queue ready shards: on each lane, up to one for each of the fleet's threads."""
+    unfinished = [group for group in counts if group.state in OPEN]
     fleet = change.store.fleet(change.connection)
     allowance = Allowance.of(job.settings, run)
     allowed = _free_threads(change, job, run, unfinished)
@@ -159,7 +161,7 @@ def refill(change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[Rec
 
 
 def _free_threads(
-    change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[Record]
+    change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[ShardCount]
 ) -> float:
     allowance = Allowance.of(job.settings, run)
     work = (group for group in unfinished if group.kind == "work" and group.state in ACTIVE)
@@ -175,32 +177,3 @@ def withdraw(change: Change, run_id: int) -> None:
     """Make the messages that are on their way find nothing."""
     queued = (shards.c.run_id == run_id, shards.c.state == "queued")
     change.execute(update(shards).where(*queued).values(state="ready"))
-
-
-def rehome(change: Change, run: RunRow, unfinished: Sequence[Record]) -> bool:
-    """Move the shards that wait where nobody will come for them, and say if there were any."""
-    waiting = {group.lane for group in unfinished if group.state != "running"}
-    # These were running when a node took the run over from a fleet.
-    if run.home and (strays := [lane for lane in waiting if not lanes.node_of(lane)]):
-        move(change, run, run.home, shards.c.lane.in_(strays))
-        return True
-    wanted = {node for lane in waiting if (node := lanes.node_of(lane))}
-    # The cached fleet may not know a new node yet, so it only tells whom to look up.
-    if missing := wanted - change.store.fleet(change.connection).lanes.keys():
-        missing -= set(change.execute(select(nodes.c.id).where(nodes.c.id.in_(missing))).scalars())
-    if missing:
-        home = None if run.home in missing else run.home
-        gone = [lane for lane in waiting if lanes.node_of(lane) in missing]
-        move(change, run, home, shards.c.lane.in_(gone))
-    return bool(missing)
-
-
-def move(change: Change, run: RunRow, home: str | None, *which: Any) -> None:
-    """Give the run a new home, or with None the fleet, and move its waiting shards there."""
-    plan, work = (lanes.for_shard(kind, run.queue, home) for kind in ("plan", "work"))
-    change.execute(update(runs).where(runs.c.id == run.id).values(home=home))
-    change.execute(
-        update(shards)
-        .where(shards.c.run_id == run.id, shards.c.state.in_(("ready", "queued")), *which)
-        .values(state="ready", lane=case((shards.c.kind == "plan", plan), else_=work))
-    )

@@ -17,7 +17,7 @@ from fanfold_shared.store.work.shards import Claim, Owner, Progress
 _KEPT = (
     *shards.c["id", "namespace", "run_id", "parent_id", "depth", "kind", "lane", "epoch"],
     *shards.c["upto", "cursor", "size", "done", "counters", "checkpoints", "row_seconds"],
-    *shards.c["receipt_db", "attempts", "crashes", "trials", "failed_at"],
+    *shards.c["receipt_db", "receipt_checkpoints", "attempts", "crashes", "trials", "failed_at"],
 )
 
 

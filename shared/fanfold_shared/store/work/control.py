@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from sqlalchemy import bindparam, select, update
 
 from fanfold_shared.db.faults import again_after_deadlock, again_after_disconnect
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.rows import JobRow, RunRow
+from fanfold_shared.model.states import FINAL, RunState
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Change, Record, Store
 from fanfold_shared.store.registry import LockedJob
@@ -36,28 +38,28 @@ def totals_of(store: Store, run_id: int) -> totals.Totals:
         return totals.read(connection, run_id)
 
 
-def cause_of_failure(store: Store, run: Record) -> str | None:
+def cause_of_failure(store: Store, run: RunRow) -> str | None:
     if run.error or run.state != "failed":
-        return cast(str | None, run.error)
+        return run.error
     with store.reading() as connection:
         return settle.last_error(connection, run.id)
 
 
 @contextmanager
-def _locked(store: Store, run_id: int) -> Iterator[tuple[Change, LockedJob, Record]]:
+def _locked(store: Store, run_id: int) -> Iterator[tuple[Change, LockedJob, RunRow]]:
     job_id = find(store, run_id).job_id
     with store.change() as change:
         job = registry.lock(change, job_id)
         yield change, job, settle.read_run(change, run_id)
 
 
-def _take_up(change: Change, job: LockedJob, run: Record, **values: object) -> None:
+def _take_up(change: Change, job: LockedJob, run: RunRow, **values: object) -> None:
     settle.revise(change, run, state="waiting", **values)
     settle.advance(change, job, run.id)  # starts it, if its turn has come
-    settle.advance(change, job, run.id)  # and then fills its window
+    settle.advance(change, job, run.id)  # and then queues its shards
 
 
-def _require(run: Record, action: str, *states: str) -> None:
+def _require(run: RunRow, action: str, *states: RunState) -> None:
     if run.state not in states:
         cure = " Use `retry` to do what is left." if run.state in ("failed", "cancelled") else ""
         raise UsageError(f"Run {run.id} cannot be {action}: its state is {run.state}.{cure}")
@@ -87,7 +89,7 @@ def cancel(store: Store, run_id: int) -> None:
             settle.admit(change, job)
 
 
-def cancel_locked(change: Change, job: LockedJob, run: Record) -> None:
+def cancel_locked(change: Change, job: LockedJob, run: RunRow) -> None:
     """End the run now. Batches in hand find their shards cancelled, and roll back."""
     settle.cancel_shards(change, run.id)
     settle.revise(change, run)
@@ -130,13 +132,13 @@ def set_limits(store: Store, run_id: int, **limits: float | None) -> None:
 def adopt(store: Store, run_id: int, node: str) -> None:
     """Have one node do the rest of the run."""
     with _locked(store, run_id) as (change, job, run):
-        if run.state not in settle.FINAL:
-            allowance.move(change, run, node)
+        if run.state not in FINAL:
+            settle.move(change, run, node)
             settle.revise(change, run)
             settle.advance(change, job, run_id)
 
 
-def unserved_before(store: Store, run: Record) -> list[int]:
+def unserved_before(store: Store, run: RunRow) -> list[int]:
     """The runs that this one waits behind, or is, which no live process would ever finish."""
     query = (
         select(runs.c.id, runs.c.queue, runs.c.home)
@@ -154,14 +156,14 @@ def unserved_before(store: Store, run: Record) -> list[int]:
         ]
 
 
-def refuse_if_blocked(store: Store, job: Record) -> None:
+def refuse_if_blocked(store: Store, job: JobRow) -> None:
     """A caller that waits for its run would wait for ever behind paused ones."""
     query = select(runs.c.id).where(
         runs.c.job_id == job.id, runs.c.state == "paused", runs.c.started_at.is_not(None)
     )
     with store.reading() as connection:
         paused = connection.scalars(query.order_by(runs.c.id)).all()
-    if len(paused) >= registry.settings_of(job).max_runs:
+    if len(paused) >= JobSettings.of(job.definition, job.overrides).max_runs:
         raise UsageError(
             f"Run {paused[0]} of job {job.name!r} is paused, and a new one would wait behind it. "
             f"Use `fanfold resume {paused[0]}` or `fanfold cancel {paused[0]}`."

@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, exc, insert, inspect, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
-from fanfold_shared.model.errors import ClaimLost
+from fanfold_shared.model.errors import ClaimLost, UsageError
 from fanfold_shared.store.core import Executes
 from fanfold_shared.store.migrate import changing_schema
 from fanfold_shared.store.schema import receipts
@@ -37,7 +37,12 @@ def ensure_table(database: Database) -> None:
     _with_table.add(database)
 
 
-def take_over(database: Database, claim: Claim) -> Progress:
+def recover(database: Database, claim: Claim) -> Progress:
+    """`take_over` for a new claim, in the database that its row's `receipt_db` names."""
+    return take_over(database, claim, at_least=claim.row.receipt_checkpoints)
+
+
+def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
     """Fence out earlier owners, and return the progress: the receipt's, if that is ahead."""
     ensure_table(database)
     this = {"run": claim.row.token, "shard": claim.id}
@@ -47,6 +52,8 @@ def take_over(database: Database, claim: Claim) -> Progress:
             receipt = connection.execute(_LOCK, this).first()
             if receipt and receipt.epoch > claim.row.epoch:
                 raise ClaimLost(f"shard {claim.id} has a later owner")
+            if (receipt.checkpoints if receipt else 0) < at_least:
+                raise UsageError(_gone_back(database, claim, receipt.done if receipt else 0))
             if receipt and receipt.checkpoints > progress.checkpoints:
                 progress = Progress(*(getattr(receipt, field) for field in Progress._fields))
             values = {"epoch": claim.row.epoch, **progress._asdict()}
@@ -55,9 +62,18 @@ def take_over(database: Database, claim: Claim) -> Progress:
             else:
                 connection.execute(_ADD, {"run_token": this["run"], "shard_id": claim.id, **values})
     except exc.IntegrityError:
-        return take_over(database, claim)  # another owner inserted it meanwhile
+        return take_over(database, claim, at_least)  # another owner inserted it meanwhile
     claim.progress = progress  # MOVED
     return progress
+
+
+def _gone_back(database: Database, claim: Claim, rows_kept: int) -> str:
+    return (
+        f"{database} has lost commits of this run, as after a restore or a failover: shard "
+        f"{claim.id} committed {claim.progress.done:,} rows there, and fanfold_receipts now shows "
+        f"{rows_kept:,}. Finished shards may have lost theirs too. Restore Fanfold's database to "
+        "the same moment, or start a new run with a `where` that finds the rows still undone."
+    )
 
 
 def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:

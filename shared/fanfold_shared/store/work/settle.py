@@ -2,26 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
-from sqlalchemy import Connection, bindparam, case, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, case, func, insert, select, update
 
 from fanfold_shared.model import lanes, limits
 from fanfold_shared.model.allowance import Allowance, has_shared_threads
-from fanfold_shared.model.states import ACTIVE, UNFINISHED
-from fanfold_shared.model.states import FINAL as FINAL
-from fanfold_shared.model.states import OPEN as OPEN
+from fanfold_shared.model.next_action import Action, ShardCount, next_action
+from fanfold_shared.model.rows import RunRow
+from fanfold_shared.model.states import ACTIVE, UNFINISHED, RunState, ShardKind
+from fanfold_shared.model.states import FINAL as FINAL  # MOVED
+from fanfold_shared.model.states import OPEN as OPEN  # MOVED
 from fanfold_shared.store import alerts, registry
-from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Record, Store
+from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.scheduling import on_run_end
-from fanfold_shared.store.schema import runs, shards
+from fanfold_shared.store.schema import nodes, runs, shards
 from fanfold_shared.store.work import allowance, totals
 from fanfold_shared.store.work.shards import Claim
 
-SETTLE_SECONDS = 1.0  # the sweeper's visits to a running run
-_QUEUED_SECONDS = 5.0  # to one that is new or only waits for slots, as thousands may
-_TURN_SECONDS = 60.0  # and to a waiting one, which the end of the run before it starts anyway
+# How often the sweeper settles a run:
+SETTLE_SECONDS = 1.0  # while it runs
+_QUEUED_SECONDS = 5.0  # while it is new or only waits for threads, as thousands of runs may
+_TURN_SECONDS = 60.0  # while it waits its turn, since the end of the run before it starts it
 
 _RUNS = select(*(column for column in runs.c if column.name != "params"))
 _RUN = _RUNS.where(runs.c.id == bindparam("run"))
@@ -47,6 +50,11 @@ _HAS_OPEN = select(
     _OF_RUN.where(shards.c.state == "ready").exists(),
     _OF_RUN.where(shards.c.state.in_(ACTIVE)).exists(),
 )
+_RELEASE_DEFERRED = (
+    update(shards)
+    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(OPEN))
+    .values(is_deferred=False)
+)
 _IS_NEXT = (
     runs.c.job_id == bindparam("job"),
     runs.c.state == "waiting",
@@ -68,14 +76,14 @@ def settle(store: Store, job_id: int, run_id: int) -> bool:
     """Advance the run and bring its totals up to date. False if its job is locked just now."""
     with store.change() as change:
         if job := registry.try_lock(change, job_id):
-            advance(change, job, run_id, fold=True)
+            advance(change, job, run_id, roll_up=True)
         return job is not None
 
 
 def after_close(store: Store, claim: Claim) -> None:
     """Settle once a shard's close has committed, unless all that is left is already under way.
 
-    Slots that finish together would otherwise queue for the job's lock to learn only that. Of two
+    Threads that finish together would otherwise queue for the job's lock to learn only that. Of two
     that close last, at least one sees both closes.
     """
     job_id, run_id = claim.row.job_id, claim.row.run_id
@@ -97,7 +105,7 @@ def settling(store: Store, job_id: int, run_id: int) -> Iterator[tuple[Change, L
         advance(change, job, run_id)
 
 
-def read_run(change: Change, run_id: int) -> Record:
+def read_run(change: Change, run_id: int) -> RunRow:
     return change.execute(_RUN, {"run": run_id}).one()
 
 
@@ -105,82 +113,124 @@ def write_run(change: Change, run_id: int, **values: Any) -> None:
     change.execute(_UPDATE, {"run": run_id, **values})
 
 
-def revise(change: Change, run: Record, **values: Any) -> None:
+def revise(change: Change, run: RunRow, **values: Any) -> None:
     """Change the run in a way that its shards' owners must hear of."""
     write_run(change, run.id, revision=run.revision + 1, **values)
     change.notifications.add(REVISED)
 
 
-def advance(change: Change, job: LockedJob, run_id: int, *, fold: bool = False) -> None:
-    """Refill the run's window, or go on to its hook or its end."""
-    run = read_run(change, run_id)
-    if run.state == "waiting":
-        turn = run.start_at if run.start_at > job.now else job.now + _TURN_SECONDS
-        write_run(change, run.id, wake_at=turn)
-        if run.start_at > job.now:
-            change.notifications.add(WAKE)
-        admit(change, job)
-    elif run.state == "running":
-        _advance_running(change, job, run, fold)
-    elif run.wake_at is not None:
-        write_run(change, run.id, wake_at=None)
-    _pass_places_on(change, job, shut_out=False)
+def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = False) -> None:
+    """Do what `next_action` says, until the run has to wait for something or has ended."""
+    while True:
+        run = read_run(change, run_id)
+        counts: list[ShardCount] = []
+        if run.state == "running":
+            _pass_threads_on(change, job, shut_out=True)
+            counts = _counts(change, job, run_id)
+        stranded = _stranded_lanes(change, run, counts)
+        tried = allowance.rows_tried(change.connection, run_id) if run.row_limit else 0
+        action = next_action(
+            run, counts, job.settings, job.now, rows_tried=tried, has_stranded=bool(stranded)
+        )
+        match action:
+            case Action.CANCEL_SHARDS:
+                cancel_shards(change, run_id, shards.c.kind != "failure")
+                continue
+            case Action.ABORT_FOR_FAILED_ROWS:
+                why = f"{limits.FAILED_ROWS:,} rows were set aside, which is the limit"
+                _give_up(change, run_id, why)
+                continue
+            case Action.ABORT_FOR_OUTAGE:
+                _give_up(change, run_id, f"Nearly every row failed for {job.settings.hold_for:g} s")
+                continue
+            case Action.RELEASE_DEFERRED:
+                change.execute(_RELEASE_DEFERRED, {"run": run_id})
+                continue
+            case Action.MOVE_STRANDED:
+                has_lost_home = run.home in map(lanes.node_of, stranded)
+                move(change, run, None if has_lost_home else run.home, shards.c.lane.in_(stranded))
+                continue
+            case Action.WAIT_FOR_TURN:
+                _wait_for_turn(change, job, run)
+            case Action.REST:
+                if run.wake_at is not None:
+                    write_run(change, run_id, wake_at=None)
+            case Action.PAUSE_CANARY:
+                pause(change, run, row_limit=None)
+            case Action.REFILL:
+                allowance.refill(change, job, run, counts)
+                _set_next_visit(change, job, run, counts, roll_up)
+            case Action.CALL_ON_SUCCESS | Action.CALL_ON_FAILURE:
+                hook: ShardKind = "success" if action is Action.CALL_ON_SUCCESS else "failure"
+                write_run(change, run_id, hook=hook, held_since=None, row_limit=None)
+                _start_shard(change, job, run, hook)
+            case Action.SUCCEED | Action.FAIL:
+                end(change, job, run, "succeeded" if action is Action.SUCCEED else "failed")
+                admit(change, job)
+        return _pass_threads_on(change, job, shut_out=False)
 
 
-def _pass_places_on(change: Change, job: LockedJob, *, shut_out: bool) -> None:
+def _counts(change: Change, job: LockedJob, run_id: int) -> list[ShardCount]:
+    return [ShardCount(*row) for row in change.execute(_COUNTS, {"run": run_id, "now": job.now})]
+
+
+def _pass_threads_on(change: Change, job: LockedJob, *, shut_out: bool) -> None:
+    """Offer what is free of a shared `concurrency` to the job's runs, oldest first."""
     for run_id in allowance.next_in_line(change, job, shut_out=shut_out):
-        unfinished = [group for group in _counts(change, job, run_id) if group.state in OPEN]
-        allowance.refill(change, job, read_run(change, run_id), unfinished)
+        allowance.refill(change, job, read_run(change, run_id), _counts(change, job, run_id))
 
 
-def _counts(change: Change, job: LockedJob, run_id: int) -> Sequence[Record]:
-    return change.execute(_COUNTS, {"run": run_id, "now": job.now}).all()
+def _wait_for_turn(change: Change, job: LockedJob, run: RunRow) -> None:
+    is_early = run.start_at > job.now
+    write_run(change, run.id, wake_at=run.start_at if is_early else job.now + _TURN_SECONDS)
+    if is_early:
+        change.notifications.add(WAKE)
+    admit(change, job)
 
 
-def _advance_running(change: Change, job: LockedJob, run: Record, fold: bool) -> None:
-    _pass_places_on(change, job, shut_out=True)
-    counts = _counts(change, job, run.id)
-    unfinished = [group for group in counts if group.state in OPEN]
-    if not unfinished:
-        failed = any(group.kind != "failure" for group in counts)
-        _conclude(change, job, run, failed or run.error is not None)
-    elif run.error and any(group.kind != "failure" for group in unfinished):
-        cancel_shards(change, run.id, shards.c.kind != "failure")
-        advance(change, job, run.id)
-    elif not run.error and (reason := _reason_to_give_up(change, job, run, counts)):
-        abort(change, run.id, reason)
-        advance(change, job, run.id)
-    elif run.row_limit and allowance.rows_tried(change.connection, run.id) >= run.row_limit:
-        pause(change, run, row_limit=None)
-    elif all(group.deferred == group.shards for group in unfinished):
-        last = update(shards).where(shards.c.run_id == run.id, shards.c.state == "ready")
-        change.execute(last.values(is_deferred=False))
-        advance(change, job, run.id)
-    elif allowance.rehome(change, run, unfinished):
-        advance(change, job, run.id)
-    else:
-        allowance.refill(change, job, run, unfinished)
-        waits = [group.next_due for group in unfinished if group.next_due]
-        if run.held_since and run.probe_at > job.now:
-            waits.append(run.probe_at)
-        only_queues = all(group.state == "queued" for group in unfinished) and not run.home
-        wake_at = min([job.now + (_QUEUED_SECONDS if only_queues else SETTLE_SECONDS), *waits])
-        if fold:
-            write_run(change, run.id, wake_at=wake_at, **totals.fold(change, run))
-        elif run.wake_at is None or wake_at < run.wake_at:
-            write_run(change, run.id, wake_at=wake_at)
-            if waits:
-                change.notifications.add(WAKE)
+def _set_next_visit(
+    change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCount], roll_up: bool
+) -> None:
+    still_open = [count for count in counts if count.state in OPEN]
+    moments = (run.probe_at, *(count.next_due for count in still_open))
+    coming = [moment for moment in moments if moment and moment > job.now]
+    only_queued = all(count.state == "queued" for count in still_open) and not run.home
+    wake_at = min([job.now + (_QUEUED_SECONDS if only_queued else SETTLE_SECONDS), *coming])
+    if roll_up:
+        write_run(change, run.id, wake_at=wake_at, **totals.roll_up(change, run))
+    elif run.wake_at is None or wake_at < run.wake_at:
+        write_run(change, run.id, wake_at=wake_at)
+        if coming:
+            change.notifications.add(WAKE)
 
 
-def _reason_to_give_up(change: Change, job: LockedJob, run: Record, counts: Any) -> str | None:
-    if sum(group.shards for group in counts if group.state == "failed") >= limits.FAILED_ROWS:
-        reason = f"{limits.FAILED_ROWS:,} rows were set aside, which is the limit"
-    elif run.held_since and job.now - run.held_since > job.settings.hold_for:
-        reason = f"Nearly every row failed for {job.settings.hold_for:g} s"
-    else:
-        return None
-    return f"{reason}. The last error: {last_error(change.connection, run.id)}"
+def _stranded_lanes(change: Change, run: RunRow, counts: Sequence[ShardCount]) -> list[str]:
+    """The lanes on which the run's shards wait for nobody."""
+    waiting = {count.lane for count in counts if count.state in ("ready", "queued")}
+    # These were running in a fleet when `app.run` took the run over.
+    if run.home and (in_fleet := [lane for lane in waiting if not lanes.node_of(lane)]):
+        return in_fleet
+    wanted = {node for lane in waiting if (node := lanes.node_of(lane))}
+    # The cached fleet may not know a new node yet, so it only tells whom to look up.
+    if wanted and (gone := wanted - change.store.fleet(change.connection).lanes.keys()):
+        gone -= set(change.execute(select(nodes.c.id).where(nodes.c.id.in_(gone))).scalars())
+        return [lane for lane in waiting if lanes.node_of(lane) in gone]
+    return []
+
+
+def move(change: Change, run: RunRow, home: str | None, *which: ColumnElement[bool]) -> None:
+    """Give the run to one node, or with None to the fleet, and move its waiting shards there."""
+    plan, work = (lanes.for_shard(kind, run.queue, home) for kind in ("plan", "work"))
+    write_run(change, run.id, home=home)
+    change.execute(
+        update(shards)
+        .where(shards.c.run_id == run.id, shards.c.state.in_(("ready", "queued")), *which)
+        .values(state="ready", lane=case((shards.c.kind == "plan", plan), else_=work))
+    )
+
+
+def _give_up(change: Change, run_id: int, why: str) -> None:
+    abort(change, run_id, f"{why}. The last error: {last_error(change.connection, run_id)}")
 
 
 def last_error(connection: Connection, run_id: int) -> str:
@@ -194,20 +244,10 @@ def last_error(connection: Connection, run_id: int) -> str:
     return str(connection.execute(query).scalar() or "").partition("\n\n")[0]
 
 
-def _conclude(change: Change, job: LockedJob, run: Record, failed: bool) -> None:
-    hook = "failure" if failed else "success"
-    if hook in (*job.settings.hooks, *(run.hooks or ())) and run.hook != hook:
-        write_run(change, run.id, hook=hook, held_since=None, row_limit=None)
-        _start_shard(change, job, run, hook)
-    else:
-        end(change, job, run, "failed" if failed else "succeeded")
-        admit(change, job)
-
-
-def end(change: Change, job: LockedJob, run: Record, state: str) -> None:
+def end(change: Change, job: LockedJob, run: RunRow, state: RunState) -> None:
     """Give the run its final state. The caller then admits the next."""
     ending = {"state": state, "ended_at": job.now, "wake_at": None, "held_since": None}
-    write_run(change, run.id, **ending, **totals.fold(change, run))
+    write_run(change, run.id, **ending, **totals.roll_up(change, run))
     if run.home:
         change.notifications.add(ENDED)
     if state == "failed":
@@ -216,7 +256,7 @@ def end(change: Change, job: LockedJob, run: Record, state: str) -> None:
         if rows and not run.error and not job.settings.plain:
             cause = f"{rows:,} set aside. The last error: {cause}"
         alerts.record(change, "failed", job.name, run.id, f"Run {run.id} failed. {cause}")
-    on_run_end.of_run(change, job, run, state)
+    on_run_end.of_run(change, job, cast(Any, run), state)  # MOVED
 
 
 def abort(change: Change, run_id: int, error: str) -> None:
@@ -226,12 +266,12 @@ def abort(change: Change, run_id: int, error: str) -> None:
     revise(change, run, error=error, held_since=None)
 
 
-def pause(change: Change, run: Record, **values: Any) -> None:
+def pause(change: Change, run: RunRow, **values: Any) -> None:
     revise(change, run, state="paused", wake_at=None, held_since=None, **values)
     allowance.withdraw(change, run.id)
 
 
-def cancel_shards(change: Change, run_id: int, *which: Any) -> None:
+def cancel_shards(change: Change, run_id: int, *which: ColumnElement[bool]) -> None:
     unfinished = (shards.c.run_id == run_id, shards.c.state.in_(OPEN), *which)
     change.execute(update(shards).where(*unfinished).values(state="cancelled"))
 
@@ -248,12 +288,12 @@ def admit(change: Change, job: LockedJob) -> None:
         write_run(change, run.id, started_at=run.started_at or job.now, **start)
         if run.started_at is None:
             _start_shard(change, job, run, "work" if job.settings.plain else "plan")
-        else:  # it is being retried; the sweeper settles it, so that endings do not recurse
+        else:  # a retry, left to the sweeper so that one run's end cannot recurse into another's
             write_run(change, run.id, wake_at=0)
             change.notifications.add(WAKE)
 
 
-def _start_shard(change: Change, job: LockedJob, run: Record, kind: str) -> None:
+def _start_shard(change: Change, job: LockedJob, run: RunRow, kind: ShardKind) -> None:
     """Create a shard that spans its whole source: a run's first, or a hook."""
     lane = lanes.for_shard(kind, run.queue, run.home)
     must_wait = kind == "work" and Allowance.of(job.settings, run).threads is not None
@@ -269,6 +309,9 @@ def _start_shard(change: Change, job: LockedJob, run: Record, kind: str) -> None
     }
     inserted: Any = change.execute(_ADD_SHARD, shard).inserted_primary_key
     if must_wait:
-        advance(change, job, run.id)
+        _pass_threads_on(change, job, shut_out=True)
+        counts = _counts(change, job, run.id)
+        allowance.refill(change, job, run, counts)
+        _set_next_visit(change, job, read_run(change, run.id), counts, roll_up=False)
     else:
         change.messages[lane].append(inserted[0])

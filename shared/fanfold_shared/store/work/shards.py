@@ -153,7 +153,8 @@ def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:
 def follow(store: Store, claim: Claim) -> None:
     """Copy progress that has committed in another database."""
     with store.statement() as connection:
-        _fenced(connection, _FOLLOW, claim, crashes=claim.crashes, **claim.progress._asdict())
+        seen = {"receipt_checkpoints": claim.progress.checkpoints, **claim.progress._asdict()}
+        _fenced(connection, _FOLLOW, claim, crashes=claim.crashes, **seen)
 
 
 def check_owned(store: Store, claim: Claim) -> None:
@@ -165,7 +166,14 @@ def check_owned(store: Store, claim: Claim) -> None:
 
 def point_to_receipt(store: Store, claim: Claim, db: str) -> None:
     with store.statement() as connection:
-        _fenced(connection, _OWNED, claim, receipt_db=db, **claim.progress._asdict())
+        _fenced(
+            connection,
+            _OWNED,
+            claim,
+            receipt_db=db,
+            receipt_checkpoints=0,
+            **claim.progress._asdict(),
+        )
 
 
 def begin_trial(store: Store, claim: Claim) -> None:

@@ -1,16 +1,25 @@
 """Finds the runs that have stopped moving, and alerts once for each stop."""
 
+from typing import Protocol
+
 from sqlalchemy import func, select
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.model.states import OPEN, ShardKind, ShardState
 from fanfold_shared.store import alerts, registry
-from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import runs, shards
 from fanfold_shared.store.work import settle
 
 _PER_PASS = 100
 _CLAIMS_OF_A_LONG_CALL = 5  # with more, it is starting over again and again
+
+
+class _OpenShards(Protocol):
+    kind: ShardKind
+    state: ShardState
+    claims: int
 
 
 def report(store: Store, seconds: float) -> None:
@@ -38,7 +47,7 @@ def _examine(change: Change, job: LockedJob, run_id: int, seconds: float) -> Non
             func.max(shards.c.progressed_at).label("progressed_at"),
             func.max(shards.c.epoch - shards.c.attempts).label("claims"),
         )
-        .where(shards.c.run_id == run_id, shards.c.state.in_(settle.OPEN))
+        .where(shards.c.run_id == run_id, shards.c.state.in_(OPEN))
         .group_by(shards.c.kind, shards.c.lane, shards.c.state)
     ).all()
     latest = max((group.progressed_at or 0 for group in unfinished), default=job.now)
@@ -57,6 +66,6 @@ def _examine(change: Change, job: LockedJob, run_id: int, seconds: float) -> Non
     settle.write_run(change, run_id, alerted_at=job.now)
 
 
-def _is_one_long_call(job: LockedJob, group: Record) -> bool:
+def _is_one_long_call(job: LockedJob, group: _OpenShards) -> bool:
     is_one_call = job.settings.plain or group.kind not in ("plan", "work")
-    return bool(is_one_call and group.state == "running" and group.claims <= _CLAIMS_OF_A_LONG_CALL)
+    return is_one_call and group.state == "running" and group.claims <= _CLAIMS_OF_A_LONG_CALL

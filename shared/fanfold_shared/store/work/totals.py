@@ -6,21 +6,23 @@ from typing import Any
 from sqlalchemy import Connection, and_, bindparam, case, func, select, update
 
 from fanfold_shared.model import counters
-from fanfold_shared.store.core import Change, Record
+from fanfold_shared.model.rows import RunRow
+from fanfold_shared.model.states import UNFINISHED
+from fanfold_shared.store.core import Change
 from fanfold_shared.store.schema import runs, shards
 
-_UNFOLDED = ("ready", "queued", "running", "closed", "failed", "cancelled")
-_LEFT = case((shards.c.size > shards.c.done, shards.c.size - shards.c.done), else_=0)
-# One statement, so that a fold meanwhile counts nothing twice. Equal counters share a group.
+_NOT_ROLLED_UP = (*UNFINISHED, "closed")
+ROWS_LEFT = case((shards.c.size > shards.c.done, shards.c.size - shards.c.done), else_=0)
+# One statement, so that a `roll_up` meanwhile counts nothing twice. Equal counters share a group.
 _PARTS = (
     select(
         shards.c.state,
         shards.c.counters,
         func.count().label("shards"),
         func.sum(shards.c.done).label("done"),
-        func.sum(_LEFT).label("rows_left"),
+        func.sum(ROWS_LEFT).label("rows_left"),
     )
-    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(_UNFOLDED))
+    .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(_NOT_ROLLED_UP))
     # MySQL groups long text by its start, so a shard that has counters stands alone.
     .group_by(
         shards.c.state, shards.c.counters, case((shards.c.counters.is_not(None), shards.c.id))
@@ -40,7 +42,7 @@ _TOTALS = (
 _CLOSED = select(shards.c.id, shards.c.done, shards.c.counters, shards.c.progressed_at).where(
     shards.c.run_id == bindparam("run"), shards.c.state == "closed"
 )
-_FOLDED = (
+_MARK_DONE = (
     update(shards).where(shards.c.id.in_(bindparam("ids", expanding=True))).values(state="done")
 )
 _IDS_PER_STATEMENT = 5_000
@@ -65,7 +67,7 @@ def read(connection: Connection, run_id: int) -> Totals:
     )
 
 
-def fold(change: Change, run: Record) -> dict[str, Any]:
+def roll_up(change: Change, run: RunRow) -> dict[str, Any]:
     """Mark the closed shards done, and return the run's values with their totals added.
 
     The caller holds the job's lock, and writes those values in the same transaction.
@@ -73,7 +75,7 @@ def fold(change: Change, run: Record) -> dict[str, Any]:
     closed = change.execute(_CLOSED, {"run": run.id}).all()
     for start in range(0, len(closed), _IDS_PER_STATEMENT):
         some = closed[start : start + _IDS_PER_STATEMENT]
-        change.execute(_FOLDED, {"ids": [shard.id for shard in some]})
+        change.execute(_MARK_DONE, {"ids": [shard.id for shard in some]})
     return {
         "done": run.done + sum(shard.done for shard in closed),
         "counters": counters.total(run.counters, *(shard.counters for shard in closed)),

@@ -1,10 +1,12 @@
-"""What is queued and running now, for those who decide what to ring, split or hand back."""
+"""What is queued and running now, for those who decide what to claim, split or hand back."""
 
 from collections.abc import Collection
+from typing import Protocol
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import Double, bindparam, func, select, update
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.model.states import RunState, ShardState
 from fanfold_shared.store.core import Record, Store
 from fanfold_shared.store.schema import runs, shards
 from fanfold_shared.store.work.shards import IS_DUE
@@ -18,7 +20,6 @@ _ACTIVE = (
         shards.c.state,
         shards.c.owner,
         func.count().label("shards"),
-        (NOW - func.min(shards.c.queued_at)).label("waited"),
     )
     .where(shards.c.state.in_(("queued", "running")), shards.c.namespace == bindparam("namespace"))
     .group_by(shards.c.lane, shards.c.run_id, shards.c.state, shards.c.owner)
@@ -35,12 +36,15 @@ _RUNS = select(
     .label("has_ready"),
 ).where(runs.c.id.in_(bindparam("ids", expanding=True)))
 _IN_LANES = (
-    select(shards.c.id, shards.c.lane, shards.c.epoch)
+    select(shards.c.id, shards.c.lane)
     .where(shards.c.state == "queued", shards.c.namespace == bindparam("namespace"))
     .where(shards.c.lane.in_(bindparam("lanes", expanding=True)))
 )
 _QUEUED = _IN_LANES.order_by(shards.c.queued_at, shards.c.id)
 _NTH_QUEUED = _IN_LANES.offset(bindparam("before")).limit(1)
+_OVERDUE = _QUEUED.where(shards.c.queued_at < NOW - bindparam("seconds", type_=Double)).limit(
+    bindparam("most")
+)
 _CHILDREN = select(func.count()).where(
     shards.c.run_id == bindparam("run"), shards.c.parent_id == bindparam("parent")
 )
@@ -50,6 +54,33 @@ _WAKING = (
     .order_by(runs.c.wake_at)
     .limit(bindparam("most"))
 )
+
+
+class ActiveShards(Protocol):
+    lane: str
+    run_id: int
+    state: ShardState
+    owner: str | None
+    shards: int
+
+
+class RunStatus(Protocol):
+    id: int
+    revision: int
+    has_error: bool
+    state: RunState
+    has_ready: bool  # work that could be queued now
+
+
+class QueuedShard(Protocol):
+    id: int
+    lane: str
+
+
+class Waking(Protocol):
+    id: int
+    job_id: int
+    wait: float  # seconds until it is due
 
 
 def active(store: Store) -> list[Record]:
@@ -63,10 +94,17 @@ def run_states(store: Store, run_ids: Collection[int]) -> dict[int, Record]:
         return {run.id: run for run in connection.execute(_RUNS, {"ids": list(run_ids)})}
 
 
-def queued(store: Store, lanes: Collection[str]) -> list[Record]:
+def queued(store: Store, lanes: Collection[str]) -> list[QueuedShard]:
     with store.reading() as connection:
         query = _QUEUED.limit(_POLLED_PER_LANE * len(lanes))
         return list(connection.execute(query, {"namespace": store.namespace, "lanes": list(lanes)}))
+
+
+def overdue(store: Store, lane: str, seconds: float, most: int) -> list[int]:
+    """The shards that have been queued for longest, if that is more than `seconds`."""
+    wanted = {"namespace": store.namespace, "lanes": [lane], "seconds": seconds, "most": most}
+    with store.reading() as connection:
+        return list(connection.scalars(_OVERDUE, wanted))
 
 
 def has_queued(store: Store, lanes: list[str], count: int) -> bool:
@@ -80,20 +118,13 @@ def children_of(store: Store, run_id: int, parent_id: int) -> int:
         return connection.execute(_CHILDREN, {"run": run_id, "parent": parent_id}).scalar_one()
 
 
-def ring_again(store: Store, lane: str, waited: float, most: int) -> int:
-    """Ring for the shards that have been queued longest, in case their doorbells were lost."""
-    query = _QUEUED.where(shards.c.queued_at < NOW - waited).limit(most)
-    with store.change() as change:
-        this = {"namespace": store.namespace, "lanes": [lane]}
-        ids = list(change.execute(query.with_for_update(skip_locked=True), this).scalars())
-        change.execute(update(shards).where(shards.c.id.in_(ids)).values(queued_at=NOW))
-        change.messages[lane] += ids
-    return len(ids)
-
-
-def waking(store: Store, most: int, job_id: int | None = None) -> list[Record]:
-    """The runs that are next to be settled, with the seconds until each is due."""
-    query = _WAKING if job_id is None else _WAKING.where(runs.c.job_id == job_id)
+def waking(
+    store: Store, most: int, only_job: int | None = None, but_jobs: Collection[int] = ()
+) -> list[Waking]:
+    """The runs that are next to be settled."""
+    query = _WAKING if only_job is None else _WAKING.where(runs.c.job_id == only_job)
+    if but_jobs:
+        query = query.where(runs.c.job_id.not_in(but_jobs))
     with store.reading() as connection:
         return list(connection.execute(query, {"namespace": store.namespace, "most": most}))
 

@@ -40,6 +40,7 @@ def upgrade() -> None:
     _add(
         "fanfold_shards",
         _flag("is_deferred"),
+        sa.Column("receipt_checkpoints", sa.BigInteger(), server_default="0", nullable=False),
         sa.Column("waits_for", sa.String(length=16), nullable=True),
     )
     if not sa.inspect(op.get_bind()).has_index("fanfold_runs", "fanfold_runs_pruning"):
