@@ -15,10 +15,10 @@ from fanfold.status import reasons
 from fanfold.status.progress import Progress
 from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
 from fanfold_shared.model import lanes
+from fanfold_shared.model.states import FINAL
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reconciling import is_one_off
 from fanfold_shared.store.reports import jobs, runs
-from fanfold_shared.store.work.settle import FINAL
 
 MOST_JOBS = 10_000
 _MOST_RUNNING = 200
@@ -29,10 +29,10 @@ GAUGES = {
     "processes": (("role",), "Live processes."),
     "silent_processes": ((), "Processes that have stopped renewing their lease."),
     "broker_problems": ((), "Live processes whose messages are not moving."),
-    "planner_slots": ((), "Slots of live planners."),
-    "slots": (("queue",), "Slots of live workers."),
-    "busy_slots": (("queue",), "Slots that hold a shard."),
-    "queued_shards": (("queue",), "Shards that wait for a slot."),
+    "planner_slots": ((), "Threads of live planners."),
+    "slots": (("queue",), "Threads of live workers."),
+    "busy_slots": (("queue",), "Threads that hold a shard."),
+    "queued_shards": (("queue",), "Shards that wait for a thread."),
     "runs": (("job_name", "state"), "Runs that are waiting, running or paused."),
     "runs_ended_last_hour": (("job_name", "state"), "Runs that ended in the last hour."),
     "lateness_seconds": (("job_name",), "How long the oldest run that is due has waited to start."),
@@ -102,11 +102,11 @@ def _add_jobs(gauges: _Gauges, seen: Snapshot) -> None:
     for group in seen.live_runs:
         if name := names.get(group.job_id):
             gauges.add("runs", group.runs, name, group.state)
-            if group.state == "waiting" and group.due:
+            if group.state == "waiting" and group.due_since:
                 gauges.raise_to("lateness_seconds", seen.now - group.due_since, name)
-    for group in runs.ended_since(connection, seen.namespace, FINAL, seen.now - _RECENT_SECONDS):
-        if name := names.get(group.job_id):
-            gauges.add("runs_ended_last_hour", group.runs, name, group.state)
+    for ended in runs.ended_since(connection, seen.namespace, FINAL, seen.now - _RECENT_SECONDS):
+        if name := names.get(ended.job_id):
+            gauges.add("runs_ended_last_hour", ended.runs, name, ended.state)
     latest = [run_id for job in outcomes for run_id in (job.succeeded, job.failed) if run_id]
     for run in jobs.timings(connection, latest):
         name = names[run.job_id]
@@ -124,7 +124,7 @@ def _add_running(gauges: _Gauges, seen: Snapshot) -> None:
         if is_one_off(run.job):
             continue
         progress = Progress(seen, run)
-        gauges.raise_to("running_seconds", seen.now - run.started_at, run.job)
+        gauges.raise_to("running_seconds", seen.now - (run.started_at or seen.now), run.job)
         gauges.add("stuck_runs", any(each.is_fault for each in reasons.of_run(progress)), run.job)
         gauges.add("rows_done", progress.census.totals.done, run.job)
         gauges.add("rows_failed", progress.census.totals.failed, run.job)

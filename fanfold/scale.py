@@ -12,32 +12,31 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import jobs, runs
-from fanfold_shared.store.work import allowance
 
-# Slots are asked for so that each has this much to do. For less, starting a replica does not pay.
-SECONDS_PER_SLOT = 10.0
+# Threads are asked for so that each has this much to do. For less, starting a replica does not pay.
+SECONDS_PER_THREAD = 10.0
 
 
-def replicas(store: Store, queue: str | None = None, slots_per_replica: int | None = None) -> int:
+def replicas(store: Store, queue: str | None = None, threads_per_replica: int | None = None) -> int:
     """For one queue, or for all. Raises if the database is down, since 0 would stop the fleet.
 
-    `slots_per_replica` is by default that of the live workers.
+    `threads_per_replica` is by default that of the live workers.
     """
-    if slots_per_replica is not None and slots_per_replica < 1:
-        raise UsageError(f"A replica has at least one slot, not {slots_per_replica}.")
+    if threads_per_replica is not None and threads_per_replica < 1:
+        raise UsageError(f"A replica has at least one thread, not {threads_per_replica}.")
     with snapshot(store) as seen:
-        slots = _for_running_runs(seen, queue) + _for_waiting_runs(seen, queue)
-        return math.ceil(slots / (slots_per_replica or _usual_slots(seen, queue)))
+        threads = _for_running_runs(seen, queue) + _for_waiting_runs(seen, queue)
+        return math.ceil(threads / (threads_per_replica or _usual_threads(seen, queue)))
 
 
-def _usual_slots(seen: Snapshot, queue: str | None) -> int:
-    slots = [
+def _usual_threads(seen: Snapshot, queue: str | None) -> int:
+    threads = [
         count
         for served in seen.live.lanes.values()
         for lane, count in served.items()
         if (name := lanes.queue_of(lane)) and queue in (None, name)
     ]
-    return median_low(slots or [WORKER_THREADS])
+    return median_low(threads or [WORKER_THREADS])
 
 
 def _for_running_runs(seen: Snapshot, queue: str | None) -> int:
@@ -46,29 +45,24 @@ def _for_running_runs(seen: Snapshot, queue: str | None) -> int:
     for run in runs.in_state(seen.connection, seen.namespace, "running"):
         if queue in (None, run.queue) and run.home not in seen.live.lanes:
             progress = Progress(seen, run)
-            has_own = run.concurrency or run.rate or run.held_since or run.row_limit
+            allowance = progress.allowance
+            has_own = run.concurrency or allowance.has_own_rate or not allowance.may_claim_next
             sharers = ("run", run.id) if has_own else ("job", run.job_id)
-            wanted[sharers] = math.ceil(
-                min(wanted[sharers] + _slots_for(progress), _most_slots(progress))
+            most = allowance.useful_threads(
+                None if progress.settings.plain else progress.row_seconds
             )
+            wanted[sharers] = math.ceil(min(wanted[sharers] + _threads_for(progress), most))
     return wanted.total()
 
 
-def _slots_for(progress: Progress) -> int:
+def _threads_for(progress: Progress) -> int:
     if progress.settings.plain:
         return 1
-    # Rows that wait out a backoff can use no slot yet.
+    # Rows that wait out a backoff can use no thread yet.
     can_start = any(group.delayed < group.shards for group in progress.open)
     seconds = progress.left * (progress.row_seconds or 0) if can_start else 0
     busy = sum(shard.kind != "plan" for shard in progress.running)
-    return max(min(math.ceil(seconds / SECONDS_PER_SLOT), progress.left), busy, 1)
-
-
-def _most_slots(progress: Progress) -> float:
-    most = allowance.concurrency_of(progress.settings, progress.run) or math.inf
-    if progress.rate_limit and not progress.settings.plain and progress.row_seconds:
-        return min(most, progress.rate_limit * progress.row_seconds)
-    return most
+    return max(min(math.ceil(seconds / SECONDS_PER_THREAD), progress.left), busy, 1)
 
 
 def _for_waiting_runs(seen: Snapshot, queue: str | None) -> int:
@@ -80,9 +74,9 @@ def _for_waiting_runs(seen: Snapshot, queue: str | None) -> int:
             going[group.job_id] += group.started
         elif queue in (None, group.queue):
             due[group.job_id] += group.due
-    slots = 0
+    threads = 0
     for job in jobs.with_ids(seen.connection, due) if due else ():
         settings = registry.settings_of(job)
         room = settings.max_runs - going[job.id]
-        slots += max(min(due[job.id], room, settings.concurrency or room), 0)
-    return slots
+        threads += max(min(due[job.id], room, settings.concurrency or room), 0)
+    return threads

@@ -11,7 +11,8 @@ from functools import partial
 from typing import NamedTuple
 
 from fanfold_shared.model.alert import Alert
-from fanfold_shared.runtime.loop import in_background, in_words
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store import alerts
 from fanfold_shared.store.core import Record

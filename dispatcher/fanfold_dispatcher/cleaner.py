@@ -3,7 +3,8 @@
 import logging
 import time
 
-from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store import retention
 from fanfold_shared.store.core import Record

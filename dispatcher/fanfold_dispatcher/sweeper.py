@@ -9,7 +9,8 @@ from sqlalchemy import exc
 
 from fanfold_shared.db import sessions
 from fanfold_shared.db.database import Database
-from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.runtime.node import RENEW_SECONDS, Node
 from fanfold_shared.store import leases
 from fanfold_shared.store.core import LEASE_SECONDS, Record

@@ -10,7 +10,8 @@ import typer
 
 from fanfold.cli import looking, reconcile, roles, runs, schedules
 from fanfold.cli.common import AppOption, errors, output, plain
-from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.model.error_text import in_words, report_of, summary_of, without_passwords
+from fanfold_shared.runtime.loop import is_expected
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for module in (roles, runs, looking, schedules, reconcile):

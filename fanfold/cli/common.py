@@ -11,8 +11,8 @@ import typer
 from rich.console import Console
 
 from fanfold.app import App
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.runtime.loop import in_words
 
 AppOption = Annotated[
     str | None,

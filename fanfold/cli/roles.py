@@ -214,5 +214,5 @@ def _check_queues(app: App, queues: list[str]) -> None:
 
 
 def _replicas(app: App, queues: list[str], threads: int) -> int:
-    # Each child has slots for every queue, so the busiest queue decides.
+    # Each child has threads for every queue, so the busiest queue decides.
     return max(replicas(app.store, queue, threads) for queue in queues)

@@ -11,11 +11,12 @@ from fanfold.hosting.process import Process
 from fanfold.hosting.signals import Stop
 from fanfold.hosting.supervisor import Supervisor
 from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.runtime.loop import RETRY_SECONDS, in_words
+from fanfold_shared.runtime.loop import RETRY_SECONDS
 
 log = logging.getLogger("fanfold")
-_YOUNG_OBJECTS = 250_000  # well above the rows that a process's slots hold at once
+_YOUNG_OBJECTS = 250_000  # well above the rows that a process's threads hold at once
 
 
 def collect_less_often() -> None:

@@ -8,10 +8,11 @@ from typing import Self
 from fanfold_dispatcher.leader import Leader
 from fanfold_dispatcher.planner import Planner
 from fanfold_shared.model import lanes
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.consumer import Consumer, LostClaims
 from fanfold_shared.runtime.deployment import Deployment
-from fanfold_shared.runtime.loop import Loop, in_words
+from fanfold_shared.runtime.loop import Loop
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRuns
 from fanfold_workers.worker import Worker
@@ -36,7 +37,7 @@ class Process:
         self.node = Node(deployment, store, deployment.jobs if jobs is None else jobs)
         self.loops: list[Loop] = [LostClaims(self.node).loop]
         self._runs = OpenRuns(self.node)
-        self._slots: list[Consumer] = []
+        self._consumers: list[Consumer] = []
         self._worker: Worker | None = None
         self._leader: Leader | None = None
 
@@ -48,19 +49,19 @@ class Process:
 
     def add_planner(self, threads: int = PLANNER_THREADS, lane: str = lanes.PLAN) -> Self:
         self.node.roles.append("planner")
-        self._slots.append(Planner(self.node, self._runs, lane, threads).slots)
+        self._consumers.append(Planner(self.node, self._runs, lane, threads).slots)
         return self
 
     def add_worker(
         self, threads: int = WORKER_THREADS, queues: Collection[str] = ("default",)
     ) -> Self:
-        """Each queue gets `threads` slots. With no queue, they all go to this node's own lane."""
+        """Each queue gets that many threads. With no queue, they all go to this node's own lane."""
         self.node.roles.append("worker")
-        slots = {lanes.for_queue(queue): threads for queue in queues}
+        by_lane = {lanes.for_queue(queue): threads for queue in queues}
         # A Broadcast reaches a worker through its own lane.
-        slots[lanes.private("work", self.node.id)] = 1 if queues else threads
-        self._worker = Worker(self.node, self._runs, slots)
-        self._slots += self._worker.slots
+        by_lane[lanes.private("work", self.node.id)] = 1 if queues else threads
+        self._worker = Worker(self.node, self._runs, by_lane)
+        self._consumers += self._worker.slots
         self.loops.append(self._worker.balancer.loop)
         return self
 
@@ -79,18 +80,18 @@ class Process:
         self.node.lease.start()
         for loop in self.loops:
             loop.start()
-        for slots in self._slots:
-            slots.start()
+        for consumer in self._consumers:
+            consumer.start()
         return self
 
     def wind_down(self) -> None:
-        """Take no more work, and have the slots hand back what they hold."""
+        """Take no more work, and have the threads hand back what they hold."""
         self.node.stopping.set()
         self.node.lease.wake()
         for loop in self.loops:
             loop.stop()
-        for slots in self._slots:
-            slots.stop()
+        for consumer in self._consumers:
+            consumer.stop()
         if self._worker:
             self._worker.stop()
 
@@ -107,8 +108,8 @@ class Process:
             loop.join(timeout=1)
         if self._leader:
             _if_possible(self._leader.resign)
-        for slots in self._slots:
-            slots.join()
+        for consumer in self._consumers:
+            consumer.join()
         if self._worker:
             self._worker.close()
         _if_possible(node.leave)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 from fanfold.status.models import Page
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.store.core import Record
+from fanfold_shared.model.rows import RunRow
 
 PAGE = 50
 LARGEST_PAGE = 500
@@ -53,11 +53,11 @@ def check_id(value: int | None) -> None:
         raise UsageError(f"{value} is not an id. Pass one from an earlier answer.")
 
 
-def paged(rows: Sequence[Record], limit: int, items: list[Answer], key: str = "id") -> Page[Answer]:
+def paged(rows: Sequence[object], limit: int, items: list[Answer], key: str = "id") -> Page[Answer]:
     return Page(items=items, next=getattr(rows[limit - 1], key) if len(rows) > limit else None)
 
 
-def thriftily(run: Record, aspect: str, read: Callable[[], tuple[Answer, int]]) -> Answer:
+def reused(run: RunRow, aspect: str, read: Callable[[], tuple[Answer, int]]) -> Answer:
     """`read` gives an answer and the number of shards that it went through.
 
     An answer is reused for a time in line with that number, so that a huge run costs no more to

@@ -156,7 +156,7 @@ class Shard(BaseModel):
 
 
 class Span(BaseModel):
-    """A stretch of one slot's time. In a big run it stands for several shards."""
+    """A stretch of one thread's time. In a big run it stands for several shards."""
 
     start: float  # seconds after the timeline's start
     end: float
@@ -179,12 +179,12 @@ class Timeline(BaseModel):
     started_at: datetime | None
     seconds: float
     tracks: list[Track]
-    slots: int  # all that took part; `tracks` may show fewer
+    slots: int  # all threads that took part; `tracks` may show fewer
     shards: int
     splits: int
     is_merged: bool
-    evenness: float | None  # the slots' mean busy time over the busiest one's: 1 is even
-    utilization: float | None  # the share of the slots' time that was spent on this run
+    evenness: float | None  # the threads' mean busy time over the busiest one's: 1 is even
+    utilization: float | None  # the share of the threads' time that was spent on this run
 
 
 class PastRun(BaseModel):
@@ -219,7 +219,7 @@ class Worker(BaseModel):
     host: str
     pid: int
     roles: list[str]
-    queues: dict[str, int]  # slots by queue
+    queues: dict[str, int]  # threads by queue
     slots: int
     busy: int
     is_leader: bool

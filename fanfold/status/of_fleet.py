@@ -8,9 +8,10 @@ from fanfold.status.models import ActiveRun, Alert, Overview, Page, RunSummary, 
 from fanfold.status.progress import Progress
 from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
 from fanfold_shared.model import lanes
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.model.rows import NodeRow, RunWithSettings
+from fanfold_shared.model.states import FINAL, LIVE
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import fleet, runs
-from fanfold_shared.store.work.settle import FINAL
 
 _ACTIVE = 15
 _RECENT = 10
@@ -21,11 +22,11 @@ _SHARDS_PER_WORKER = 16
 def overview(store: Store) -> Overview:
     with snapshot(store) as seen:
         connection, namespace = seen.connection, store.namespace
-        counts = Counter(dict.fromkeys(runs.LIVE, 0))
+        counts = Counter[str](dict.fromkeys(LIVE, 0))
         for group in seen.live_runs:
             counts[group.state] += group.runs
-        active: list[Record] = []
-        for state in filter(counts.__getitem__, runs.LIVE):
+        active: list[RunWithSettings] = []
+        for state in filter(counts.__getitem__, LIVE):
             active += runs.in_state(connection, namespace, state, _ACTIVE - len(active))
         ended = [
             run for state in FINAL for run in runs.last_ended(connection, namespace, state, _RECENT)
@@ -63,17 +64,17 @@ def workers(store: Store, after: str | None = None, limit: int = PAGE) -> Page[W
     with snapshot(store) as seen:
         ids = sorted(node for node in seen.nodes if node > (after or ""))[: one_more_than(limit)]
         running = fleet.running(seen.connection, *ids[:limit], by="owner")
-        held: dict[str, list[Record]] = {node: [] for node in ids[:limit]}
+        held: dict[str, list[fleet.RunningShard]] = {node: [] for node in ids[:limit]}
         for shard in sorted(running, key=seen.checkpoint_age, reverse=True):
             held[shard.owner].append(shard)
         items = [_worker(seen, seen.nodes[node], shards) for node, shards in held.items()]
         return paged([seen.nodes[node] for node in ids], limit, items)
 
 
-def _worker(seen: Snapshot, node: Record, running: list[Record]) -> Worker:
-    queues = {name: slots for lane, slots in node.lanes.items() if (name := lanes.queue_of(lane))}
-    # The one slot that a fleet's worker keeps for broadcasts is not counted.
-    shared = sum(slots for lane, slots in node.lanes.items() if not lanes.node_of(lane))
+def _worker(seen: Snapshot, node: NodeRow, running: list[fleet.RunningShard]) -> Worker:
+    queues = {name: count for lane, count in node.lanes.items() if (name := lanes.queue_of(lane))}
+    # The one thread that a fleet's worker keeps for broadcasts is not counted.
+    shared = sum(count for lane, count in node.lanes.items() if not lanes.node_of(lane))
     return Worker(
         id=node.id,
         host=node.host,

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 from typing import get_args
 
 from fanfold.status import reasons
-from fanfold.status.common import PAGE, check_id, moment, one_more_than, paged, thriftily
+from fanfold.status.common import PAGE, check_id, moment, one_more_than, paged, reused
 from fanfold.status.models import FailedRow, Level, Page, Reason, RunDetail, RunState, RunSummary
 from fanfold.status.progress import Progress
 from fanfold.status.snapshot import snapshot
 from fanfold_shared.model.errors import unknown
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import shards
 from fanfold_shared.store.reports.runs import newest
 
@@ -51,7 +51,7 @@ def run(store: Store, run_id: int) -> RunDetail:
             window_start=row.window_start,
             window_end=row.window_end,
             concurrency=progress.concurrency,
-            rate_limit=progress.rate_limit,
+            rate_limit=progress.allowance.rate,
             row_limit=row.row_limit,
             is_pruned=row.pruned_at is not None,
             rate=progress.rate,
@@ -78,7 +78,7 @@ def failed_rows(
     return paged(rows, limit, [_failed_row(shard) for shard in rows[:limit]])
 
 
-def _failed_row(shard: Record) -> FailedRow:
+def _failed_row(shard: shards.FailedShard) -> FailedRow:
     error, _, traceback = (shard.error or "").partition("\n\n")
     return FailedRow(
         shard_id=shard.id,
@@ -94,13 +94,13 @@ def _failed_row(shard: Record) -> FailedRow:
 
 
 def _levels(progress: Progress) -> list[Level]:
-    def read() -> tuple[list[Record], int]:
+    def read() -> tuple[list[shards.AtDepth], int]:
         groups = shards.finished(progress.seen.connection, progress.run.id)
         return groups, sum(group.shards for group in groups)
 
     states: defaultdict[int, Counter[str]] = defaultdict(Counter)
     done: Counter[int] = Counter()
-    for group in (*progress.census.groups, *thriftily(progress.run, "finished", read)):
+    for group in (*progress.census.groups, *reused(progress.run, "finished", read)):
         states[group.depth][getattr(group, "state", "done")] += group.shards
         done[group.depth] += int(group.done)
     return [

@@ -1,12 +1,13 @@
-"""How a run was dispatched: its tree of shards, and its timeline of slots."""
+"""How a run was dispatched: its tree of shards, and its timeline of threads."""
 
 from collections import defaultdict
 
-from fanfold.status.common import PAGE, check_id, moment, one_more_than, paged, thriftily
+from fanfold.status.common import PAGE, check_id, moment, one_more_than, paged, reused
 from fanfold.status.models import Page, Shard, Span, Timeline, Track
 from fanfold.status.snapshot import Snapshot, snapshot
+from fanfold_shared.model.rows import RunRow, ShardRow
 from fanfold_shared.sources.positions import describe
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import shards
 
 MOST_SPANS = 1_000
@@ -31,7 +32,7 @@ def tree(
     return paged(rows, limit, [_shard(row, counts[row.id], seen.now) for row in rows[:limit]])
 
 
-def _shard(row: Record, children: int, now: float) -> Shard:
+def _shard(row: ShardRow, children: int, now: float) -> Shard:
     until = now if row.state == "running" else row.ended_at
     same = ("id", "parent_id", "depth", "kind", "origin", "size", "slot", "attempts")
     return Shard(
@@ -49,39 +50,39 @@ def _shard(row: Record, children: int, now: float) -> Shard:
 
 
 def timeline(store: Store, run_id: int) -> Timeline:
-    """Which worker slot had which shard when. A shard shows under its last claim."""
+    """Which worker thread had which shard when. A shard shows under its last claim."""
     with snapshot(store) as seen:
         run = seen.run(run_id)
-        return thriftily(run, "timeline", lambda: _timeline(seen, run))
+        return reused(run, "timeline", lambda: _timeline(seen, run))
 
 
-def _timeline(seen: Snapshot, run: Record) -> tuple[Timeline, int]:
-    sample = shards.some_slots(seen.connection, run.id, MOST_SPANS + 1)
+def _timeline(seen: Snapshot, run: RunRow) -> tuple[Timeline, int]:
+    sample = shards.some_threads(seen.connection, run.id, MOST_SPANS + 1)
     width = None
     if len(sample) > MOST_SPANS:
         steps = min(max(MOST_SPANS // len(set(sample)), 1), _MOST_STEPS)
-        width = max((run.ended_at or seen.now) - run.started_at, 0.001) / steps
+        width = max((run.ended_at or seen.now) - (run.started_at or 0), 0.001) / steps
     rows = shards.spans(seen.connection, run.id, seen.now, width)
-    began = min((row.began for row in rows), default=None)
-    by_slot: defaultdict[tuple[str, int], list[Record]] = defaultdict(list)
+    began = min((row.began for row in rows), default=0.0)
+    by_thread: defaultdict[tuple[str, int], list[shards.Claims]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: row.began):
-        by_slot[row.owner, row.slot].append(row)
-    busy = {slot: max(sum(row.busy for row in on), 0.0) for slot, on in by_slot.items()}
+        by_thread[row.owner, row.slot].append(row)
+    busy = {thread: max(sum(row.busy for row in on), 0.0) for thread, on in by_thread.items()}
     seconds = max((row.ended - began for row in rows), default=0.0)
     mean = sum(busy.values()) / max(len(busy), 1)
     tracks = [
         Track(
-            node=slot[0],
-            slot=slot[1],
-            busy_seconds=busy[slot],
-            items_done=sum(int(row.done) for row in by_slot[slot]),
-            spans=[_span(row, began or 0) for row in by_slot[slot]],
+            node=thread[0],
+            slot=thread[1],
+            busy_seconds=busy[thread],
+            items_done=sum(int(row.done) for row in by_thread[thread]),
+            spans=[_span(row, began) for row in by_thread[thread]],
         )
-        for slot in sorted(sorted(busy, key=busy.__getitem__)[-MOST_TRACKS:])
+        for thread in sorted(sorted(busy, key=busy.__getitem__)[-MOST_TRACKS:])
     ]
     count = sum(row.shards for row in rows)
     return Timeline(
-        started_at=moment(began),
+        started_at=moment(began) if rows else None,
         seconds=seconds,
         tracks=tracks,
         slots=len(busy),
@@ -93,7 +94,7 @@ def _timeline(seen: Snapshot, run: Record) -> tuple[Timeline, int]:
     ), count
 
 
-def _span(row: Record, origin: float) -> Span:
+def _span(row: shards.Claims, origin: float) -> Span:
     return Span(
         start=row.began - origin,
         end=max(row.ended, row.began) - origin,

@@ -4,11 +4,12 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from fanfold.status.common import moment, thriftily
+from fanfold.status.common import moment, reused
 from fanfold.status.snapshot import Snapshot
+from fanfold_shared.model.allowance import Allowance
+from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.rows import RunWithSettings
 from fanfold_shared.model.states import OPEN
-from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports import fleet, shards
 from fanfold_shared.store.work import settle, totals
 
@@ -18,18 +19,26 @@ _SAMPLE = 200
 
 class Census(NamedTuple):
     totals: totals.Totals
-    groups: list[Record]  # of unfinished shards
+    groups: list[shards.UnfinishedShards]
+
+
+class _Stint(NamedTuple):
+    """A shard's time from its claim to its last checkpoint."""
+
+    done: int
+    started_at: float
+    progressed_at: float
 
 
 class Progress:
     """One run. Each part is read when it is first asked for."""
 
-    def __init__(self, seen: Snapshot, run: Record) -> None:
+    def __init__(self, seen: Snapshot, run: RunWithSettings) -> None:
         self.seen = seen
         self.run = run
-        self.settings = registry.settings_of(run)
-        self.concurrency: int | None = run.concurrency or self.settings.concurrency
-        self.rate_limit: float | None = run.rate or self.settings.rate
+        self.settings = JobSettings.of(run.definition, run.overrides)
+        self.allowance = Allowance.of(self.settings, run)
+        self.concurrency = run.concurrency or self.settings.concurrency  # as its user set it
 
     @cached_property
     def census(self) -> Census:
@@ -41,14 +50,14 @@ class Progress:
             groups = shards.unfinished(connection, run.id, self.seen.now)
             return Census(totals.read(connection, run.id), groups), sum(g.shards for g in groups)
 
-        return thriftily(run, "census", read)
+        return reused(run, "census", read)
 
     @cached_property
-    def open(self) -> list[Record]:
+    def open(self) -> list[shards.UnfinishedShards]:
         return [group for group in self.census.groups if group.state in OPEN]
 
     @cached_property
-    def running(self) -> list[Record]:
+    def running(self) -> list[fleet.RunningShard]:
         """Its running shards, the one that has gone longest without a checkpoint first."""
         running = fleet.running(self.seen.connection, self.run.id, by="run_id")
         return sorted(running, key=self.seen.checkpoint_age, reverse=True)
@@ -63,16 +72,21 @@ class Progress:
         return sum(int(group.rows_left) for group in groups if group.state != "failed")
 
     @cached_property
-    def _sample(self) -> tuple[list[Record], float]:
+    def _sample(self) -> tuple[list[_Stint], float]:
         """Shards that made progress lately, and the time since which none is missing."""
-        sample, since = list(self.running), self.run.started_at
+        sample: list[shards.Pace] = [*self.running]
+        since = self.run.started_at or 0.0
         for state in ("closed", "done"):
             latest = shards.latest(self.seen.connection, self.run.id, state, _SAMPLE)
             sample += latest
             if len(latest) == _SAMPLE:
                 since = max(since, min(shard.progressed_at or self.seen.now for shard in latest))
-        moved = [shard for shard in sample if shard.kind == "work" and shard.done]
-        return [each for each in moved if (each.progressed_at or 0) > each.started_at], since
+        stints = [
+            _Stint(shard.done, shard.started_at, shard.progressed_at or 0)
+            for shard in sample
+            if shard.kind == "work" and shard.done
+        ]
+        return [each for each in stints if each.progressed_at > each.started_at], since
 
     @cached_property
     def rate(self) -> float | None:
@@ -98,7 +112,7 @@ class Progress:
 
     @cached_property
     def row_seconds(self) -> float | None:
-        """The time that one slot needs for a row."""
+        """The time that one thread needs for a row."""
         # Workers' own figures are the most recent, and leave out waiting for `rate=`.
         reports = (self.seen.report_on(shard).get("row_seconds") for shard in self.running)
         if reported := [seconds for seconds in reports if seconds]:

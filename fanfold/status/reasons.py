@@ -7,7 +7,6 @@ from fanfold.status.models import Reason
 from fanfold.status.progress import Progress
 from fanfold.status.snapshot import SILENT_SECONDS, Snapshot
 from fanfold_shared.model import lanes
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports import fleet, runs, shards
 
 STUCK_SECONDS = 10.0  # a shorter batch is shown with its stack, but is no fault yet
@@ -71,7 +70,7 @@ def broker_problems(seen: Snapshot) -> list[Reason]:
             code="broker",
             message=f"Messages are not moving on {', '.join(sorted(on)[:5])}: {problem}",
             cure="Check that RabbitMQ is up, and its alarms with `rabbitmq-diagnostics alarms`. "
-            "Nothing is lost, and runs go on when it is back.",
+            "Nothing is lost, and runs go on slowly until it is back.",
         )
         for problem, on in sorted(hosts.items())[:_MOST_OF_A_KIND]
     ]
@@ -137,21 +136,21 @@ def _running(progress: Progress) -> Iterator[Reason]:
     owners = {shard.owner for shard in progress.running}
     yield from silent_nodes(seen, owners | set(filter(None, map(lanes.node_of, waiting_on))))
     yield from _stuck(progress)
-    if progress.rate_limit and progress.left:
+    if progress.allowance.rate and progress.left:
         yield Reason(
             code="rate",
-            message=f"It is limited to {progress.rate_limit:g} rows a second.",
+            message=f"It is limited to {progress.allowance.rate:g} rows a second.",
             cure="Raise the rate if what the handler calls can take more.",
             is_fault=False,
         )
 
 
-def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[Reason]:
+def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> Iterator[Reason]:
     seen = progress.seen
     groups = [group for group in progress.open if group.lane == lane]
     waiting = [group for group in groups if group.state != "running"]
-    slots = seen.live.threads(lane)
-    if not slots:
+    threads = seen.live.threads(lane)
+    if not threads:
         if waiting and not lanes.node_of(lane):
             yield unserved(lane)
     elif any(group.state == "running" and group.errors < group.shards for group in groups):
@@ -161,8 +160,10 @@ def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[
     elif early := next((each for each in troubles if each.waits_for == "open_writers"), None):
         cure = "Wait, or commit or end that transaction."
         yield Reason(code="open_writers", message=early.error, cure=cure, is_fault=False)
-    elif progress.run.held_since or len(waiting) < len(groups):
+    elif progress.allowance.is_probing or len(waiting) < len(groups):
         return
+    elif progress.allowance.rate and not troubles and all(g.state == "ready" for g in waiting):
+        return  # they wait for the rate, which has a reason of its own
     elif all(group.delayed == group.shards for group in waiting):
         due = min((group.next_due for group in waiting if group.next_due), default=None)
         when = "after the other rows" if due is None else f"in {briefly(due - seen.now)}"
@@ -172,11 +173,11 @@ def _on_lane(progress: Progress, lane: str, troubles: list[Record]) -> Iterator[
             cure="Wait, or mend the cause before the attempts run out.",
             is_fault=False,
         )
-    elif seen.shards_on[lane, "running"] >= slots:
+    elif seen.shards_on[lane, "running"] >= threads:
         yield Reason(
             code="busy",
-            message=f"Every slot that could take it ({slots}) is busy with other runs.",
-            cure="Wait for a slot, or start more processes.",
+            message=f"Every thread that could take it ({threads}) is busy with other runs.",
+            cure="Wait for a thread, or start more processes.",
             is_fault=False,
         )
     elif progress.concurrency and lane != lanes.PLAN and all(g.state == "ready" for g in waiting):
@@ -221,7 +222,7 @@ def _stuck(progress: Progress) -> Iterator[Reason]:
         )
 
 
-def _last_error(troubles: list[Record]) -> str:
+def _last_error(troubles: list[shards.Trouble]) -> str:
     if not troubles:
         return ""
     shard = max(troubles, key=lambda each: each.label is not None)

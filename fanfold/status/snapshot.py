@@ -11,9 +11,11 @@ from sqlalchemy import Connection
 from fanfold.status.models import Activity, Queue
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.rows import NodeRow, WholeRun
 from fanfold_shared.sources.positions import describe
-from fanfold_shared.store.core import LEASE_SECONDS, Fleet, Record, Store
+from fanfold_shared.store.core import LEASE_SECONDS, Fleet, Store
 from fanfold_shared.store.reports import fleet, runs
+from fanfold_shared.store.work.traffic import ActiveShards, active_in
 
 SILENT_SECONDS = 5.0  # a process renews its lease every second
 
@@ -24,17 +26,17 @@ class Snapshot:
         self.namespace = store.namespace
         self.now = fleet.now(connection)
 
-    def run(self, run_id: int) -> Record:
+    def run(self, run_id: int) -> WholeRun:
         if 0 < run_id < 2**63 and (run := runs.one(self.connection, self.namespace, run_id)):
             return run
         raise UsageError(f"There is no run {run_id}. `fanfold status` lists the recent ones.")
 
     @cached_property
-    def nodes(self) -> dict[str, Record]:
+    def nodes(self) -> dict[str, NodeRow]:
         return {node.id: node for node in fleet.members(self.connection, self.namespace)}
 
-    def silence(self, node: Record) -> float:
-        return float(max(self.now - node.seen_at, 0))
+    def silence(self, node: NodeRow) -> float:
+        return max(self.now - node.seen_at, 0)
 
     @cached_property
     def live(self) -> Fleet:
@@ -46,8 +48,8 @@ class Snapshot:
         return fleet.leader(self.connection, self.namespace)
 
     @cached_property
-    def traffic(self) -> list[Record]:
-        return fleet.active(self.connection, self.namespace)
+    def traffic(self) -> list[ActiveShards]:
+        return active_in(self.connection, self.namespace)
 
     @cached_property
     def shards_on(self) -> Counter[tuple[str, str]]:
@@ -58,11 +60,11 @@ class Snapshot:
         return counts
 
     @cached_property
-    def live_runs(self) -> list[Record]:
+    def live_runs(self) -> list[runs.LiveRuns]:
         return runs.live_counts(self.connection, self.namespace, self.now)
 
     def queues(self) -> list[Queue]:
-        served = {lane for slots in self.live.lanes.values() for lane in slots}
+        served = {lane for threads in self.live.lanes.values() for lane in threads}
         used = {lane for lane, _ in self.shards_on}
         wanted = {lanes.for_queue(group.queue) for group in self.live_runs}
         return [
@@ -82,14 +84,14 @@ class Snapshot:
         nodes = self.nodes.values()
         return {(node.id, each["shard"]): each for node in nodes for each in node.activity}
 
-    def report_on(self, shard: Record) -> dict[str, Any]:
+    def report_on(self, shard: fleet.RunningShard) -> dict[str, Any]:
         """What a running shard's owner said of it when it last renewed its lease."""
         return self._reports.get((shard.owner, shard.id), {})
 
-    def checkpoint_age(self, shard: Record) -> float:
-        return float(max(self.now - max(shard.progressed_at or 0, shard.started_at), 0))
+    def checkpoint_age(self, shard: fleet.RunningShard) -> float:
+        return max(self.now - max(shard.progressed_at or 0, shard.started_at), 0)
 
-    def activity(self, shard: Record) -> Activity:
+    def activity(self, shard: fleet.RunningShard) -> Activity:
         node, report = self.nodes.get(shard.owner), self.report_on(shard)
         return Activity(
             shard_id=shard.id,

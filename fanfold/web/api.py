@@ -56,7 +56,7 @@ def metrics(app: TheApp) -> Response:
 
 @router.get("/scale")
 def get_scale(app: TheApp, queue: str | None = None, slots: actions.Count | None = None) -> Scale:
-    """How many worker replicas the remaining work calls for, if each has `slots`."""
+    """How many worker replicas the remaining work calls for, if each has `slots` threads."""
     return Scale(replicas=replicas(app.store, queue, slots))
 
 

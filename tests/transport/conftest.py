@@ -11,7 +11,7 @@ from tests.proxy import Proxy
 LANE = "work.default"
 
 
-class Slot:
+class Taker:
     """Calls an inbox's `take` on another thread, each time that it is asked to."""
 
     def __init__(self, transport, lane=LANE):

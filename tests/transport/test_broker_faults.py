@@ -3,7 +3,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from tests.own_servers import RabbitMQ
-from tests.transport.conftest import LANE, Slot
+from tests.transport.conftest import LANE, Taker
 from tests.waiting import wait_until
 
 
@@ -18,10 +18,10 @@ def broker_url(broker):
     return broker.plain_url
 
 
-def test_tls_carries_rings(connect, broker):
+def test_tls_carries_messages(connect, broker):
     transport = connect(broker.url)
     transport.publish(LANE, [1])
-    assert Slot(transport).take() == 1
+    assert Taker(transport).take() == 1
 
 
 def test_an_unknown_certificate_is_not_trusted(connect, broker):
@@ -39,9 +39,9 @@ def test_a_wrong_password_is_named_but_not_shown(connect, broker_url, caplog):
     assert "hunter2" not in problem + caplog.text
 
 
-def test_a_memory_alarm_holds_up_rings_but_not_slots(connect, broker):
+def test_a_memory_alarm_holds_up_messages_but_not_threads(connect, broker):
     transport = connect()
-    slot = Slot(transport)
+    thread = Taker(transport)
     transport.publish(LANE, [1, 2])
     assert transport.flush(30)
     broker.memory_alarm(True)
@@ -50,27 +50,27 @@ def test_a_memory_alarm_holds_up_rings_but_not_slots(connect, broker):
         transport.publish(LANE, [3])
         assert "blocked" in transport.problem
         assert not transport.flush(30)
-        assert [slot.take(), slot.take()] == [1, 2]
+        assert [thread.take(), thread.take()] == [1, 2]
     finally:
         broker.memory_alarm(False)
-    assert slot.take() == 3
+    assert thread.take() == 3
     wait_until(lambda: transport.problem is None)
 
 
-def test_rings_and_nudges_move_again_after_a_wipe(connect, broker):
+def test_messages_and_notifications_move_again_after_a_wipe(connect, broker):
     here, there = connect(), connect()
     heard = []
     there.listen(heard.append)
-    slot = Slot(there)
+    thread = Taker(there)
     here.publish(LANE, [1])
-    assert slot.take() == 1
+    assert thread.take() == 1
     assert here.flush(30)
-    slot.ask()
+    thread.ask()
     broker.crash()
     assert "unreachable" in wait_until(lambda: there.problem)
     here.publish(LANE, [2])
     broker.wipe()
-    assert slot.answer() == 2
+    assert thread.answer() == 2
     wait_until(lambda: here.notify("runs") or heard)
     wait_until(lambda: here.problem is there.problem is None)
 
@@ -82,7 +82,7 @@ def test_a_queue_made_just_before_a_crash_works_again(connect, broker, monkeypat
     assert transport.flush(30)
     broker.crash()
     broker.start()
-    slot = Slot(transport).ask()
-    wait_until(lambda: transport.publish(LANE, [1]) or slot.has_answer())  # as the sweeper would
-    assert slot.answer() == 1
+    thread = Taker(transport).ask()
+    wait_until(lambda: transport.publish(LANE, [1]) or thread.has_answer())  # as the sweeper would
+    assert thread.answer() == 1
     wait_until(lambda: transport.flush(30) and transport.problem is None)

@@ -10,13 +10,13 @@ from fanfold_shared.transport.rabbit import RabbitTransport
 from fanfold_shared.transport.rabbit_publisher import MOST_WAITING
 from fanfold_shared.transport.rabbit_urls import parse_hosts
 from tests.proxy import Proxy
-from tests.transport.conftest import LANE, Slot
+from tests.transport.conftest import LANE, Taker
 from tests.waiting import wait_until
 
 
-def test_a_busy_slot_is_given_no_second_shard(connect, admin):
+def test_a_busy_thread_is_given_no_second_shard(connect, admin):
     transport = connect()
-    busy, free = Slot(transport), Slot(transport)
+    busy, free = Taker(transport), Taker(transport)
     transport.publish(LANE, [1, 2, 3, 4])
     assert busy.take() == 1
     assert [free.take() for _ in range(3)] == [2, 3, 4]
@@ -24,7 +24,7 @@ def test_a_busy_slot_is_given_no_second_shard(connect, admin):
 
 def test_a_thread_that_steps_aside_is_kept_no_message(connect):
     transport = connect()
-    thread = Slot(transport)
+    thread = Taker(transport)
     thread.ask()
     transport.publish(LANE, [1])
     assert thread.answer() == 1
@@ -32,19 +32,19 @@ def test_a_thread_that_steps_aside_is_kept_no_message(connect):
         thread.inbox.take(0.05)
     thread.inbox.step_aside()
     transport.publish(LANE, [2])
-    assert Slot(transport).take() == 2
+    assert Taker(transport).take() == 2
     transport.publish(LANE, [3])
     assert thread.take() == 3
 
 
-def test_256_slots_take_one_shard_each(connect):
+def test_256_threads_take_one_shard_each(connect):
     transport = connect()
-    slots = [Slot(transport).ask() for _ in range(256)]
+    threads = [Taker(transport).ask() for _ in range(256)]
     transport.publish(LANE, range(256))
-    assert sorted(slot.answer() for slot in slots) == list(range(256))
+    assert sorted(thread.answer() for thread in threads) == list(range(256))
 
 
-def test_a_client_connects_at_its_first_ring_and_only_once(connect, proxy, admin):
+def test_a_client_connects_at_its_first_message_and_only_once(connect, proxy, admin):
     transport = connect(proxy.url)
     assert transport.flush(1)
     assert proxy.connections == 0
@@ -56,11 +56,11 @@ def test_a_client_connects_at_its_first_ring_and_only_once(connect, proxy, admin
     wait_until(lambda: proxy.connections == 0)
 
 
-def test_closing_sends_what_was_just_rung(connect):
+def test_closing_sends_what_was_just_published(connect):
     client = connect()
     client.publish(LANE, [7])
     client.close()
-    assert Slot(connect()).take() == 7
+    assert Taker(connect()).take() == 7
 
 
 def test_bad_messages_are_logged_and_dropped(connect, admin, caplog):
@@ -68,13 +68,13 @@ def test_bad_messages_are_logged_and_dropped(connect, admin, caplog):
     admin.counts()
     for body in [*bad, b"%d" % (2**63 - 1)]:
         admin.channel.basic_publish("", admin.queue, body)
-    assert Slot(connect()).take() == 2**63 - 1
+    assert Taker(connect()).take() == 2**63 - 1
     assert caplog.text.count("Dropped a message") == len(bad)
 
 
 def test_a_queue_deleted_under_a_consumer_comes_back(connect, admin):
     transport = connect()
-    busy, idle = Slot(transport), Slot(transport)
+    busy, idle = Taker(transport), Taker(transport)
     transport.publish(LANE, [1])
     assert busy.take() == 1
     idle.ask()
@@ -91,25 +91,25 @@ def test_a_queue_deleted_under_a_publisher_comes_back(connect, admin):
     admin.channel.queue_delete(admin.queue)
     transport.publish(LANE, [2])
     assert transport.flush(30)
-    assert Slot(transport).take() == 2
+    assert Taker(transport).take() == 2
 
 
 def test_a_refused_queue_is_named_and_stops_no_other_lane(connect, admin):
     admin.channel.queue_declare(admin.queue, durable=True, arguments={"x-queue-type": "classic"})
     transport = connect()
-    refused = Slot(transport).ask()
+    refused = Taker(transport).ask()
     transport.publish(LANE, [1])
     transport.publish("plan", [2])
-    assert Slot(transport, "plan").take() == 2
+    assert Taker(transport, "plan").take() == 2
     assert admin.queue in wait_until(lambda: transport.problem)
     admin.channel.queue_delete(admin.queue)
     assert refused.answer() == 1
     wait_until(lambda: transport.problem is None)
 
 
-def test_after_a_cut_only_waiting_slots_subscribe(connect, proxy, admin):
+def test_after_a_cut_only_waiting_threads_subscribe(connect, proxy, admin):
     transport = connect(proxy.url)
-    busy, idle = Slot(transport), Slot(transport)
+    busy, idle = Taker(transport), Taker(transport)
     transport.publish(LANE, [1])
     assert busy.take() == 1
     assert transport.flush(30)
@@ -121,7 +121,7 @@ def test_after_a_cut_only_waiting_slots_subscribe(connect, proxy, admin):
     assert busy.take() == 2
 
 
-def test_rings_wait_once_each_while_the_broker_is_away(connect, proxy, admin, caplog):
+def test_messages_wait_once_each_while_the_broker_is_away(connect, proxy, admin, caplog):
     caplog.set_level(logging.INFO)
     proxy.down()
     transport = connect(proxy.url)
@@ -151,42 +151,42 @@ def test_the_next_host_takes_over(connect, proxy, broker_url):
     with Proxy(broker_url) as second:
         proxy.down()
         transport = connect(f"{proxy.url}, {second.url}")
-        slot = Slot(transport)
+        thread = Taker(transport)
         transport.publish(LANE, [1])
-        assert slot.take() == 1
+        assert thread.take() == 1
         assert second.connections == 2
         proxy.up()
         second.down()
         transport.publish(LANE, [2])
-        wait_until(lambda: slot.take() == 2)
+        wait_until(lambda: thread.take() == 2)
         assert proxy.connections == 2
 
 
 def test_a_long_held_delivery_is_acknowledged_and_brings_no_other(connect, admin):
     transport = connect(longest_hold=0.1)
-    slot = Slot(transport)
+    thread = Taker(transport)
     transport.publish(LANE, [1, 2])
-    assert slot.take() == 1
+    assert thread.take() == 1
     wait_until(lambda: admin.counts() == (1, 0))
-    assert slot.take() == 2
+    assert thread.take() == 2
     transport.close()
     transport = connect()
     transport.publish(LANE, [3])
-    assert Slot(transport).take() == 3
+    assert Taker(transport).take() == 3
 
 
 def test_closing_inboxes_loses_no_shard(connect):
     transport = connect()
     taken = []
     for shard_id in range(20):
-        slot = Slot(transport).ask()
+        thread = Taker(transport).ask()
         transport.publish(LANE, [shard_id])
         if shard_id % 2:
             assert transport.flush(30)
-        slot.inbox.close()
-        taken.append(slot.answer())
-        assert slot.inbox.take() is None
-    survivor = Slot(transport)
+        thread.inbox.close()
+        taken.append(thread.answer())
+        assert thread.inbox.take() is None
+    survivor = Taker(transport)
     taken = [each for each in taken if each is not None]
     taken += [survivor.take() for _ in range(20 - len(taken))]
     assert sorted(taken) == list(range(20))
@@ -196,19 +196,19 @@ def test_a_private_lane_lives_only_with_its_consumer(connect, admin, namespace):
     client, worker = connect(), connect(longest_hold=0.1)
     client.publish("work@a", [1])
     assert client.flush(30)
-    slot = Slot(worker, "work@a").ask()
-    wait_until(lambda: client.publish("work@a", [2]) or slot.has_answer())
-    assert slot.answer() == 2
-    wait_until(lambda: slot.inbox.consumer_tag is None)  # held too long, so the queue went
-    slot.ask()
-    wait_until(lambda: client.publish("work@a", [3]) or slot.has_answer())
-    assert slot.answer() in (2, 3)
+    thread = Taker(worker, "work@a").ask()
+    wait_until(lambda: client.publish("work@a", [2]) or thread.has_answer())
+    assert thread.answer() == 2
+    wait_until(lambda: thread.inbox.consumer_tag is None)  # held too long, so the queue went
+    thread.ask()
+    wait_until(lambda: client.publish("work@a", [3]) or thread.has_answer())
+    assert thread.answer() in (2, 3)
     worker.close()
     # Another connection could not claim the name if the queue were still there.
     assert admin.channel.queue_declare(f"{namespace}.work@a", exclusive=True)
 
 
-def test_a_nudge_reaches_each_process_once(connect):
+def test_a_notification_reaches_each_process_once(connect):
     here, there = connect(), connect()
     heard_here, heard_there = [], []
     here.listen(heard_here.append)
@@ -222,7 +222,7 @@ def test_a_nudge_reaches_each_process_once(connect):
     assert heard_here.count("run 7 é") == heard_there.count("run 7 é") == 1
 
 
-def test_own_listeners_are_nudged_with_the_broker_away(connect, proxy):
+def test_own_listeners_are_notified_with_the_broker_away(connect, proxy):
     proxy.down()
     transport = connect(proxy.url)
     heard = queue.SimpleQueue()
@@ -232,15 +232,15 @@ def test_own_listeners_are_nudged_with_the_broker_away(connect, proxy):
     assert heard.get_nowait() == "runs"
 
 
-def test_closing_wakes_slots_and_leaves_no_thread(connect, proxy):
+def test_closing_wakes_threads_and_leaves_no_thread(connect, proxy):
     before = set(threading.enumerate())
     transport = connect(proxy.url)
     transport.listen(print)
-    slot = Slot(transport).ask()
+    thread = Taker(transport).ask()
     wait_until(lambda: proxy.connections == 2)
     assert all(thread.daemon for thread in set(threading.enumerate()) - before)
     transport.close()
-    assert slot.answer() is None
+    assert thread.answer() is None
     assert transport.inbox(LANE).take() is None
     wait_until(lambda: set(threading.enumerate()) <= before)
 

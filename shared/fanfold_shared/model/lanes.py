@@ -1,4 +1,9 @@
-"""The names of the lines in which shards wait for a slot."""
+"""A lane is a line in which shards wait for a thread. Each has a RabbitMQ queue of its own.
+
+`plan` is served by planners, and `work.<queue>` by the workers of a job's `queue=`. `plan@<node>`
+and `work@<node>` belong to one process, and go away with it. They carry the shards of a
+`Broadcast`, and those of a run whose *home* is that process, as under `app.run`.
+"""
 
 PLAN = "plan"
 _WORK = "work."

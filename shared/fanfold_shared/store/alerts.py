@@ -6,6 +6,7 @@ from sqlalchemy import bindparam, insert, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model import limits
+from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.store.core import WAKE, Change, Record, Store
 from fanfold_shared.store.schema import alerts
 
@@ -24,7 +25,7 @@ _DUE = (
 
 def record(change: Change, kind: str, job: str, run_id: int | None, message: str) -> None:
     subject = {"namespace": change.store.namespace, "kind": kind, "job": job}
-    message = limits.without_passwords(message)
+    message = without_passwords(message)
     news = {"run_id": run_id, "message": limits.storable(message, limits.LABEL_CHARACTERS)}
     recent = change.execute(
         select(alerts.c.id, ((alerts.c.send_at > NOW) & (alerts.c.attempts == 0)).label("waits"))

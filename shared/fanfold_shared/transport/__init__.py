@@ -1,1 +1,1 @@
-"""The doorbells: over RabbitMQ, or with no broker by waking threads and polling."""
+"""Messages between processes: over RabbitMQ, or with no broker by waking threads and polling."""

@@ -1,7 +1,7 @@
 """How processes wake each other. SQL is the truth, so any message may be lost or doubled.
 
-A lane is the name of a line of shards: `plan`, `work.<queue>`, or one that holds `@` and so
-belongs to a single process and goes away with it.
+A message names one shard, and goes to one thread of a lane (see model/lanes.py). A notification
+names a topic, and goes to every process.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Protocol
 
 
 class Inbox(Protocol):
-    """One slot's place on a lane. It is given one shard at a time."""
+    """One thread's place on a lane. It is given one shard at a time."""
 
     def take(self, timeout: float | None = None) -> int | None:
         """Acknowledge the shard taken before, and wait for the next. None once closed.
@@ -32,7 +32,7 @@ class Transport(Protocol):
         """Why messages are not moving now, in words that hold no secret."""
 
     def publish(self, lane: str, shard_ids: Sequence[int]) -> None:
-        """Tell one slot of the lane about each shard."""
+        """Tell one thread of the lane about each shard."""
 
     def inbox(self, lane: str) -> Inbox: ...
 
@@ -44,10 +44,10 @@ class Transport(Protocol):
 
     def nudge(self, topic: str) -> None: ...  # MOVED
 
-    def listen(self, on_nudge: Callable[[str], None]) -> None:
-        """Have each nudge's topic passed to a callback, which must return at once."""
+    def listen(self, on_notification: Callable[[str], None]) -> None:
+        """Have each notification's topic passed to a callback, which must return at once."""
 
     def flush(self, timeout: float) -> bool:
-        """Wait until all that was rung is confirmed, and say whether it was."""
+        """Wait until all that was published is confirmed, and say whether it was."""
 
     def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The transport with no broker. It wakes local threads, and polls for what others ring."""
+"""The transport with no broker. It wakes local threads, and polls for what others publish."""
 
 import threading
 import time
@@ -89,8 +89,8 @@ class LocalTransport:
 
     nudge = notify  # MOVED
 
-    def listen(self, on_nudge: Callable[[str], None]) -> None:
-        self._listeners.append(on_nudge)
+    def listen(self, on_notification: Callable[[str], None]) -> None:
+        self._listeners.append(on_notification)
 
     def flush(self, timeout: float) -> bool:
         return True

@@ -21,13 +21,13 @@ class RabbitTransport:
     that publishes, and acknowledgements must still get through.
 
     `url` is one URL, or several to try in turn. A delivery is acknowledged after `longest_hold`
-    seconds even if its slot is still busy, so that none nears the broker's timeout.
+    seconds even if its thread is still busy, so that none nears the broker's timeout.
     """
 
     def __init__(self, url: str, namespace: str, *, longest_hold: float = 20.0) -> None:
         hosts = parse_hosts(url)
         self._namespace = namespace
-        self._check_length("nudges@" + uuid.uuid4().hex)
+        self._check_length("notifications@" + uuid.uuid4().hex)
         self._publisher = Publisher(hosts, namespace)
         self._consumer = Consumer(hosts, namespace, longest_hold)
         self._listeners: list[Callable[[str], None]] = []
@@ -58,10 +58,10 @@ class RabbitTransport:
 
     nudge = notify  # MOVED
 
-    def listen(self, on_nudge: Callable[[str], None]) -> None:
-        self._listeners.append(on_nudge)
-        self._consumer.listen(self._on_nudge)
-        self._publisher.wake()  # a process that listens will ring, and should not connect first
+    def listen(self, on_notification: Callable[[str], None]) -> None:
+        self._listeners.append(on_notification)
+        self._consumer.listen(self._on_notification)
+        self._publisher.wake()  # a process that listens will publish, and should not connect first
 
     def flush(self, timeout: float) -> bool:
         """Gives up as soon as there is a `problem`."""
@@ -71,7 +71,7 @@ class RabbitTransport:
         self._consumer.close()
         self._publisher.close()
 
-    def _on_nudge(self, body: bytes) -> None:
+    def _on_notification(self, body: bytes) -> None:
         signature, signed, topic = body.partition(b" ")
         if signed and signature != self._signature:  # our own listeners were told directly
             self._tell_listeners(topic.decode(errors="replace"))
@@ -81,7 +81,7 @@ class RabbitTransport:
             try:
                 listener(topic)
             except Exception:
-                log.exception("A listener failed on the nudge %r", topic)
+                log.exception("A listener failed on the notification %r", topic)
 
     def _check_length(self, lane: str) -> None:
         queue = f"{self._namespace}.{lane}"

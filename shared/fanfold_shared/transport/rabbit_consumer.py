@@ -1,4 +1,4 @@
-"""The connection that receives rings and nudges."""
+"""The connection that receives messages and notifications."""
 
 import re
 import threading
@@ -15,7 +15,7 @@ from pika.adapters.thread_safe_connection import Channel
 
 from fanfold_shared.transport.rabbit_link import LOOK_SECONDS, Link, log
 
-MOST_QUEUED_NUDGES = 100
+MOST_QUEUED_NOTIFICATIONS = 100
 SUBSCRIBE_SECONDS = 5.0
 _INTEGER = re.compile(rb"-?[0-9]{1,19}")
 
@@ -108,8 +108,8 @@ class Consumer(Link):
         self._longest_hold = longest_hold
         self._look_every = min(LOOK_SECONDS, longest_hold / 4)
         self._inboxes: list[RabbitInbox] = []
-        self._on_nudge: Callable[[bytes], None] | None = None
-        self._nudge_tag: str | None = None
+        self._on_notification: Callable[[bytes], None] | None = None
+        self._notification_tag: str | None = None
         self._silent_lanes: set[str] = set()
         self._channel: Channel
 
@@ -120,8 +120,8 @@ class Consumer(Link):
             self._inboxes.append(inbox)
             return inbox
 
-    def listen(self, on_nudge: Callable[[bytes], None]) -> None:
-        self._on_nudge = on_nudge
+    def listen(self, on_notification: Callable[[bytes], None]) -> None:
+        self._on_notification = on_notification
         self.wake()
 
     def close(self) -> None:
@@ -135,12 +135,12 @@ class Consumer(Link):
         self._channel = connection.channel()
         self._channel.basic_qos(prefetch_count=1)  # for each consumer, not for the channel
         self._channel.add_on_cancel_callback(self._on_cancel)
-        self._channel.exchange_declare(self._nudge_exchange, "fanout")
+        self._channel.exchange_declare(self._notification_exchange, "fanout")
         return [self._channel]
 
     def _tend(self, connection: pika.Connection) -> None:
-        if self._on_nudge and not self._nudge_tag:
-            self._subscribe_to_nudges(self._on_nudge)
+        if self._on_notification and not self._notification_tag:
+            self._subscribe_to_notifications(self._on_notification)
         for inbox in list(self._inboxes):
             self._release_if_due(inbox)
         refused: set[str] = set()
@@ -156,19 +156,19 @@ class Consumer(Link):
             self._refused = {lane: why for lane, why in self._refused.items() if lane in refused}
 
     def _forget(self) -> None:
-        self._nudge_tag = None
+        self._notification_tag = None
         for inbox in self._inboxes:
             inbox.consumer_tag = inbox.delivery = None
 
-    def _subscribe_to_nudges(self, on_nudge: Callable[[bytes], None]) -> None:
-        self._nudge_tag = tag = uuid.uuid4().hex
-        queue = f"{self._nudge_exchange}@{tag}"
-        arguments = {"x-queue-type": "classic", "x-max-length": MOST_QUEUED_NUDGES}
+    def _subscribe_to_notifications(self, on_notification: Callable[[bytes], None]) -> None:
+        self._notification_tag = tag = uuid.uuid4().hex
+        queue = f"{self._notification_exchange}@{tag}"
+        arguments = {"x-queue-type": "classic", "x-max-length": MOST_QUEUED_NOTIFICATIONS}
         self._channel.queue_declare(queue, exclusive=True, auto_delete=True, arguments=arguments)
-        self._channel.queue_bind(queue, self._nudge_exchange)
+        self._channel.queue_bind(queue, self._notification_exchange)
         self._channel.basic_consume(
             queue,
-            lambda _channel, _method, _properties, body: on_nudge(body),
+            lambda _channel, _method, _properties, body: on_notification(body),
             auto_ack=True,
             consumer_tag=tag,
         )
@@ -244,8 +244,8 @@ class Consumer(Link):
         """The broker ended a subscription, as it does when a queue is deleted."""
         tag = frame.method.consumer_tag
         with self._lock:
-            if tag == self._nudge_tag:
-                self._nudge_tag = None
+            if tag == self._notification_tag:
+                self._notification_tag = None
             for inbox in self._inboxes:
                 if inbox.consumer_tag == tag:
                     inbox.consumer_tag = None

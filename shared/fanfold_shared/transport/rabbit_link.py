@@ -47,7 +47,7 @@ class Link(ABC):
     def __init__(self, hosts: Sequence[pika.URLParameters], namespace: str) -> None:
         self._hosts = list(hosts)
         self._prefix = f"{namespace}."
-        self._nudge_exchange = f"{namespace}.nudges"
+        self._notification_exchange = f"{namespace}.notifications"
         self._look_every = LOOK_SECONDS
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)

@@ -1,4 +1,4 @@
-"""The connection that sends rings and nudges."""
+"""The connection that sends messages and notifications."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ from fanfold_shared.transport.rabbit_link import (
     log,
 )
 
-MOST_WAITING = 10_000  # rings of one lane, or nudges; polls make up for any beyond
+MOST_WAITING = 10_000  # messages of one lane, or notifications; polls make up for any beyond
 MOST_UNCONFIRMED = 1_000
 CONFIRM_SECONDS = 10.0
 
@@ -40,15 +40,15 @@ class Publisher(Link):
         super().__init__(hosts, namespace)
         # Dicts serve as sets that keep their order.
         self._backlog: dict[str, dict[int, None]] = {}
-        self._nudges: dict[bytes, None] = {}
+        self._notifications: dict[bytes, None] = {}
         self._unconfirmed: dict[int, Sent] = {}
         self._unblocked_at = 0.0
         self._last_number = 0
         self._dropped = False
-        self._pause = 0.0  # before rings that the broker turned down are sent again
+        self._pause = 0.0  # before messages that the broker turned down are sent again
         self._send_is_due = False
-        self._ring_channel: Channel | None = None
-        self._nudge_channel: Channel | None = None
+        self._message_channel: Channel | None = None
+        self._notification_channel: Channel | None = None
 
     def publish(self, lane: str, shard_ids: Iterable[int]) -> None:
         with self._lock:
@@ -57,8 +57,8 @@ class Publisher(Link):
 
     def notify(self, body: bytes) -> None:
         with self._lock:
-            if len(self._nudges) < MOST_WAITING:
-                self._nudges[body] = None
+            if len(self._notifications) < MOST_WAITING:
+                self._notifications[body] = None
             self._send_soon()
 
     def flush(self, timeout: float) -> bool:
@@ -75,7 +75,7 @@ class Publisher(Link):
         super().close()
 
     def _is_idle(self) -> bool:
-        return not (self._backlog or self._unconfirmed or self._nudges)
+        return not (self._backlog or self._unconfirmed or self._notifications)
 
     def _keep(self, lane: str, shard_ids: Iterable[int]) -> None:
         waiting = self._backlog.get(lane, {})
@@ -101,22 +101,22 @@ class Publisher(Link):
             if connection is not self._connection:
                 return
             self._send_is_due = False
-            rings, nudges = self._ring_channel, self._nudge_channel
-            if not (rings and rings.is_open and nudges and nudges.is_open):
+            messages, notifications = self._message_channel, self._notification_channel
+            if not (messages and messages.is_open and notifications and notifications.is_open):
                 self.wake()
             elif not self._blocked:
                 for lane in list(self._backlog):
                     if is_private(lane) or lane in self._declared:
-                        self._send_rings(rings, lane)
+                        self._send_messages(messages, lane)
                     elif lane not in self._refused:
                         self.wake()
-                for body in self._nudges:
-                    nudges.basic_publish(self._nudge_exchange, "", body)
-                self._nudges.clear()
+                for body in self._notifications:
+                    notifications.basic_publish(self._notification_exchange, "", body)
+                self._notifications.clear()
                 if self._is_idle():
                     self._changed.notify_all()
 
-    def _send_rings(self, channel: Channel, lane: str) -> None:
+    def _send_messages(self, channel: Channel, lane: str) -> None:
         waiting = self._backlog[lane]
         for shard_id in list(islice(waiting, MOST_UNCONFIRMED - len(self._unconfirmed))):
             # A private lane with no queue has lost its process: there is nobody to tell.
@@ -132,15 +132,15 @@ class Publisher(Link):
     def _on_confirm(self, channel: Channel, frame: Any) -> None:
         answer = frame.method
         with self._lock:
-            if channel is not self._ring_channel:
+            if channel is not self._message_channel:
                 return
             numbers = [answer.delivery_tag]
             if answer.multiple:
                 numbers = list(takewhile(lambda n: n <= answer.delivery_tag, self._unconfirmed))
-            rings = [self._unconfirmed.pop(n) for n in numbers if n in self._unconfirmed]
+            messages = [self._unconfirmed.pop(n) for n in numbers if n in self._unconfirmed]
             if isinstance(answer, Basic.Nack):
                 # The queue is full, has no leader, or is still being made for another connection.
-                for lane, shard_id, _ in rings:
+                for lane, shard_id, _ in messages:
                     if not is_private(lane):
                         self._declared.discard(lane)
                         self._keep(lane, [shard_id])
@@ -153,7 +153,7 @@ class Publisher(Link):
                 self._changed.notify_all()
 
     def _on_return(self, _channel: Channel, method: Any, _properties: object, body: bytes) -> None:
-        """The queue is gone. The confirm that follows a return has it declared and rung again."""
+        """The queue is gone. The confirm that follows a return has it declared and published again."""
         lane = method.routing_key.removeprefix(self._prefix)
         with self._lock:
             self._note_deleted(lane)
@@ -177,13 +177,13 @@ class Publisher(Link):
     def _open(self, connection: pika.Connection) -> list[Channel]:
         connection.add_on_connection_blocked_callback(self._on_blocked)
         connection.add_on_connection_unblocked_callback(self._on_unblocked)
-        self._ring_channel = rings = connection.channel()
-        rings.add_on_return_callback(self._on_return)
-        rings.confirm_delivery(partial(self._on_confirm, rings))
-        # Nudges have a channel of their own, to be spared the confirms.
-        self._nudge_channel = nudges = connection.channel()
-        nudges.exchange_declare(self._nudge_exchange, "fanout")
-        return [rings, nudges]
+        self._message_channel = messages = connection.channel()
+        messages.add_on_return_callback(self._on_return)
+        messages.confirm_delivery(partial(self._on_confirm, messages))
+        # Notifications have a channel of their own, to be spared the confirms.
+        self._notification_channel = notifications = connection.channel()
+        notifications.exchange_declare(self._notification_exchange, "fanout")
+        return [messages, notifications]
 
     def _tend(self, connection: pika.Connection) -> None:
         if pause := self._pause:
@@ -198,7 +198,7 @@ class Publisher(Link):
         for lane in lanes:
             self._declare(connection, lane)
         with self._lock:
-            if self._backlog or self._nudges:
+            if self._backlog or self._notifications:
                 self._send_soon()
 
     def _check_confirms(self) -> None:
@@ -215,4 +215,4 @@ class Publisher(Link):
         self._unconfirmed.clear()
         self._last_number = 0
         self._send_is_due = False
-        self._ring_channel = self._nudge_channel = None
+        self._message_channel = self._notification_channel = None

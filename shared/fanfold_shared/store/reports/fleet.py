@@ -1,20 +1,34 @@
 """The processes, what they have in hand, and the alerts."""
 
 from collections.abc import Collection
+from typing import Protocol
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from fanfold_shared.db.clock import NOW
-from fanfold_shared.model.states import ACTIVE
+from fanfold_shared.model.rows import NodeRow
 from fanfold_shared.store.core import Record
+from fanfold_shared.store.reports.shards import Pace
 from fanfold_shared.store.schema import alerts, jobs, leaders, nodes, runs, shards
+
+
+class RunningShard(Pace, Protocol):
+    id: int
+    run_id: int
+    job: str
+    lane: str
+    owner: str
+    slot: int
+    after: str | None
+    upto: str | None
+    size: int
 
 
 def now(connection: Connection) -> float:
     return connection.execute(select(NOW)).scalar_one()
 
 
-def members(connection: Connection, namespace: str) -> list[Record]:
+def members(connection: Connection, namespace: str) -> list[NodeRow]:
     """Without their jobs' names, of which each may have thousands."""
     query = select(*(column for column in nodes.c if column.name != "jobs"))
     return list(connection.execute(query.where(nodes.c.namespace == namespace)))
@@ -31,7 +45,7 @@ def leader(connection: Connection, namespace: str) -> str | None:
     return node
 
 
-def running(connection: Connection, *which: int | str, by: str) -> list[Record]:
+def running(connection: Connection, *which: int | str, by: str) -> list[RunningShard]:
     """The running shards of some runs (`by="run_id"`) or nodes (`by="owner"`)."""
     query = (
         select(
@@ -50,11 +64,3 @@ def latest_alerts(connection: Connection, namespace: str, most: int) -> list[Rec
     query = select(*alerts.c["id", "kind", "job", "run_id", "message", "repeats", "created_at"])
     query = query.where(alerts.c.namespace == namespace).order_by(alerts.c.id.desc())
     return list(connection.execute(query.limit(most)))
-
-
-def active(connection: Connection, namespace: str) -> list[Record]:
-    """Counts of queued and running shards, by lane, state and owner."""
-    groups = shards.c["lane", "state", "owner"]
-    query = select(*groups, func.count().label("shards")).group_by(*groups)
-    in_window = shards.c.state.in_(ACTIVE), shards.c.namespace == namespace
-    return list(connection.execute(query.where(*in_window)))

@@ -1,14 +1,31 @@
 """Jobs, with their latest runs."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import Connection, func, select, union_all
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.model.states import RunState
 from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import jobs, runs
+
+
+class Outcomes(Protocol):
+    id: int
+    name: str
+    succeeded: int | None
+    failed: int | None
+
+
+class Timing(Protocol):
+    job_id: int
+    state: RunState
+    done: int
+    start_at: float
+    started_at: float
+    ended_at: float
 
 
 def _newest(column: str, state: str) -> Any:
@@ -52,13 +69,13 @@ def histories(connection: Connection, job_ids: Collection[int], most: int) -> li
     return found
 
 
-def outcomes(connection: Connection, namespace: str, most: int) -> list[Record]:
+def outcomes(connection: Connection, namespace: str, most: int) -> list[Outcomes]:
     """Each job's name, and the ids of its newest success and failure."""
     latest = (_newest("id", state).label(state) for state in ("succeeded", "failed"))
     query = select(jobs.c.id, jobs.c.name, *latest).where(jobs.c.namespace == namespace)
     return list(connection.execute(query.order_by(jobs.c.name).limit(most)))
 
 
-def timings(connection: Connection, run_ids: Collection[int]) -> list[Record]:
+def timings(connection: Connection, run_ids: Collection[int]) -> list[Timing]:
     columns = runs.c["id", "job_id", "state", "done", "start_at", "started_at", "ended_at"]
     return list(connection.execute(select(*columns).where(runs.c.id.in_(run_ids))))

@@ -1,13 +1,12 @@
 """Lists of runs."""
 
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
-from fanfold_shared.store.core import Record
+from fanfold_shared.model.rows import RunWithSettings, WholeRun
+from fanfold_shared.model.states import LIVE, RunState
 from fanfold_shared.store.schema import jobs, runs
-
-LIVE = ("running", "paused", "waiting")
 
 _WITH_JOB = select(
     *(column for column in runs.c if column.name != "params"),
@@ -15,6 +14,24 @@ _WITH_JOB = select(
     jobs.c.definition,
     jobs.c.overrides,
 ).join_from(runs, jobs, jobs.c.id == runs.c.job_id)
+
+
+class RunCount(Protocol):
+    job_id: int
+    state: RunState
+    runs: int
+
+
+class LiveRuns(RunCount, Protocol):
+    queue: str
+    started: int
+    due: int  # how many may start now
+    due_since: float | None
+
+
+class GoingRun(Protocol):
+    id: int
+    state: RunState
 
 
 def newest_in_state(query: Select[*tuple[Any, ...]], table: Any, state: str) -> Any:
@@ -26,7 +43,7 @@ def newest_in_state(query: Select[*tuple[Any, ...]], table: Any, state: str) -> 
     return in_state.order_by(table.c.state.desc(), table.c.id.desc())
 
 
-def one(connection: Connection, namespace: str, run_id: int) -> Record | None:
+def one(connection: Connection, namespace: str, run_id: int) -> WholeRun | None:
     query = _WITH_JOB.add_columns(runs.c.params)
     return connection.execute(
         query.where(runs.c.id == run_id, runs.c.namespace == namespace)
@@ -40,7 +57,7 @@ def newest(
     state: str | None,
     before: int | None,
     most: int,
-) -> list[Record]:
+) -> list[RunWithSettings]:
     which: list[ColumnElement[bool]] = [runs.c.namespace == namespace]
     if job_id is not None:
         which.append(runs.c.job_id == job_id)
@@ -56,19 +73,21 @@ def newest(
 
 def in_state(
     connection: Connection, namespace: str, state: str, most: int | None = None
-) -> list[Record]:
+) -> list[RunWithSettings]:
     """Live runs, oldest first."""
     query = _WITH_JOB.where(runs.c.namespace == namespace, runs.c.state == state)
     return list(connection.execute(query.order_by(runs.c.created_at, runs.c.id).limit(most)))
 
 
-def last_ended(connection: Connection, namespace: str, state: str, most: int) -> list[Record]:
+def last_ended(
+    connection: Connection, namespace: str, state: str, most: int
+) -> list[RunWithSettings]:
     query = _WITH_JOB.where(runs.c.namespace == namespace, runs.c.state == state)
     return list(connection.execute(query.order_by(runs.c.ended_at.desc()).limit(most)))
 
 
-def live_counts(connection: Connection, namespace: str, now: float) -> list[Record]:
-    """By job, queue and state. `due` and `due_since` cover those whose start time has come."""
+def live_counts(connection: Connection, namespace: str, now: float) -> list[LiveRuns]:
+    """By job, queue and state."""
     due_at = case(((runs.c.start_at <= now) & runs.c.waits_for.is_(None), runs.c.start_at))
     query = (
         select(
@@ -86,7 +105,7 @@ def live_counts(connection: Connection, namespace: str, now: float) -> list[Reco
     return list(connection.execute(query))
 
 
-def going(connection: Connection, job_id: int, most: int) -> list[Record]:
+def going(connection: Connection, job_id: int, most: int) -> list[GoingRun]:
     """The job's runs that hold a place under `max_runs`."""
     query = select(runs.c.id, runs.c.state).where(
         runs.c.job_id == job_id,
@@ -98,7 +117,7 @@ def going(connection: Connection, job_id: int, most: int) -> list[Record]:
 
 def ended_since(
     connection: Connection, namespace: str, states: tuple[str, ...], since: float
-) -> list[Record]:
+) -> list[RunCount]:
     """Counts by job and state."""
     query = (
         select(runs.c.job_id, runs.c.state, func.count().label("runs"))

@@ -1,9 +1,9 @@
 """What is queued and running now, for those who decide what to claim, split or hand back."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import Any, Protocol, cast
 
-from sqlalchemy import Double, bindparam, func, select, update
+from sqlalchemy import Connection, Double, bindparam, func, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.states import RunState, ShardState
@@ -84,9 +84,13 @@ class Waking(Protocol):
 
 
 def active(store: Store) -> list[Record]:
-    """Counts of queued and running shards, by lane, run and owner."""
     with store.reading() as connection:
-        return list(connection.execute(_ACTIVE, {"namespace": store.namespace}))
+        return cast(Any, active_in(connection, store.namespace))  # type: ignore
+
+
+def active_in(connection: Connection, namespace: str) -> list[ActiveShards]:
+    """Counts of queued and running shards, by lane, run and owner."""
+    return list(connection.execute(_ACTIVE, {"namespace": namespace}))
 
 
 def run_states(store: Store, run_ids: Collection[int]) -> dict[int, Record]:
