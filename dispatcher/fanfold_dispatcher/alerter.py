@@ -15,7 +15,6 @@ from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store import alerts
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.work import stalls
 
 log = logging.getLogger("fanfold")
@@ -31,7 +30,7 @@ Receiver = Callable[[Alert], object]
 
 
 class Delivery(NamedTuple):
-    row: Record
+    row: alerts.DueAlert
     alert: Alert
     reached: list[str]  # the receivers that have it
 
@@ -60,7 +59,7 @@ class Alerter:
             self._deliver(deliveries)
         return _PASS_SECONDS
 
-    def _take(self, rows: list[Record]) -> Delivery | None:
+    def _take(self, rows: list[alerts.DueAlert]) -> Delivery | None:
         first = rows[0]
         repeats = sum(row.repeats + 1 for row in rows) - 1
         retry_in = min(2.0**first.attempts, _LONGEST_RETRY_SECONDS)

@@ -7,7 +7,6 @@ from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store import retention
-from fanfold_shared.store.core import Record
 
 log = logging.getLogger("fanfold")
 
@@ -51,7 +50,9 @@ class Cleaner:
             count += retention.finish(store, runs, cutoff)
         return count > 0
 
-    def _delete_receipts(self, runs: list[Record], shards: list[Record]) -> bool:
+    def _delete_receipts(
+        self, runs: list[retention.OldRun], shards: list[retention.OldShard]
+    ) -> bool:
         # A shard that spans parents may have left one in each of their databases.
         others = {self._databases[name] for name in self._databases.names} - {self._databases.own}
         try:

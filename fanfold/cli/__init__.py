@@ -10,7 +10,7 @@ import typer
 
 from fanfold.cli import looking, reconcile, roles, runs, schedules
 from fanfold.cli.common import AppOption, errors, output, plain
-from fanfold_shared.model.error_text import in_words, report_of, summary_of, without_passwords
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

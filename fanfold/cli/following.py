@@ -12,7 +12,7 @@ from rich.text import Text
 from fanfold import status
 from fanfold.cli.common import errors, output, plain
 from fanfold.run import Run
-from fanfold_shared.model.limits import without_passwords
+from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
 

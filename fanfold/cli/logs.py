@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fanfold.cli.common import errors, plain
-from fanfold_shared.model.limits import without_passwords
+from fanfold_shared.model.error_text import without_passwords
 
 _FIELDS = ("job", "run", "shard")
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel
 
-from fanfold_shared.model.limits import without_passwords
+from fanfold_shared.model.error_text import without_passwords
+from fanfold_shared.model.states import RunState as RunState
 
 Text = Annotated[str, AfterValidator(without_passwords)]
-RunState = Literal["waiting", "running", "paused", "succeeded", "failed", "cancelled", "skipped"]
 Item = TypeVar("Item")
 
 

@@ -21,11 +21,11 @@ def long_run(one_app):
 
 def test_the_figure_follows_the_work_left_and_the_runs_limits(one_app, long_run):
     store = one_app.store
-    assert scale.replicas(store, slots_per_replica=100) == 10  # 9,600 s of work
+    assert scale.replicas(store, threads_per_replica=100) == 10  # 9,600 s of work
     control.set_limits(store, long_run, rate=100)
-    assert scale.replicas(store, slots_per_replica=1) == 10
+    assert scale.replicas(store, threads_per_replica=1) == 10
     control.set_limits(store, long_run, concurrency=4)
-    assert scale.replicas(store, slots_per_replica=1) == 4
+    assert scale.replicas(store, threads_per_replica=1) == 4
     assert scale.replicas(store) == 1
     control.cancel(store, long_run)
     assert scale.replicas(store) == 0
@@ -53,7 +53,7 @@ def test_a_due_run_counts_before_a_ticker_starts_it(one_app):
     history.add_runs(one_app, "job", [time.time() + 3600], **waiting)
     assert scale.replicas(one_app.store) == 0
     history.add_runs(one_app, "job", [time.time() - 5, time.time() - 6], **waiting)
-    assert scale.replicas(one_app.store, slots_per_replica=1) == 1
+    assert scale.replicas(one_app.store, threads_per_replica=1) == 1
 
 
 @pytest.mark.parametrize("read", [scale.replicas, metrics.exposition])

@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fanfold import Cron, Permanent, Range, metrics, scale, status
 from fanfold.status import of_shards
+from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.model.limits import without_passwords
 from tests.status import history
 from tests.waiting import wait_until
 
@@ -138,7 +138,7 @@ def test_a_live_run_shows_its_pace_its_slots_and_its_splits(one_app, start_fleet
         lambda store: status.runs(store, after=2**70),
         lambda store: status.runs(store, job="nope"),
         lambda store: status.jobs(store, limit=0),
-        lambda store: scale.replicas(store, slots_per_replica=0),
+        lambda store: scale.replicas(store, threads_per_replica=0),
     ],
 )
 def test_bad_input_is_a_usage_error(make_app, new_database, view):

@@ -1,13 +1,14 @@
 """Alerts are stored in the transaction that gives cause for them, and delivered from here."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from sqlalchemy import bindparam, insert, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model import limits
 from fanfold_shared.model.error_text import without_passwords
-from fanfold_shared.store.core import WAKE, Change, Record, Store
+from fanfold_shared.store.core import WAKE, Change, Store
 from fanfold_shared.store.schema import alerts
 
 # After this many of one kind for one job within the quiet time, the rest become one digest.
@@ -21,6 +22,18 @@ _DUE = (
     .order_by(alerts.c.send_at)
     .limit(_PER_PASS)
 )
+
+
+class DueAlert(Protocol):
+    id: int
+    kind: str
+    job: str
+    run_id: int | None
+    message: str
+    repeats: int
+    created_at: float
+    attempts: int
+    reached: list[str] | None
 
 
 def record(change: Change, kind: str, job: str, run_id: int | None, message: str) -> None:
@@ -43,13 +56,13 @@ def record(change: Change, kind: str, job: str, run_id: int | None, message: str
     change.notifications.add(WAKE)
 
 
-def due(store: Store, job: str | None = None) -> list[Record]:
+def due(store: Store, job: str | None = None) -> list[DueAlert]:
     with store.reading() as connection:
         query = _DUE if job is None else _DUE.where(alerts.c.job == job)
         return list(connection.execute(query, {"namespace": store.namespace}))
 
 
-def take(store: Store, rows: Sequence[Record], repeats: int, retry_in: float) -> bool:
+def take(store: Store, rows: Sequence[DueAlert], repeats: int, retry_in: float) -> bool:
     """Claim one try at delivering the first, which from now on stands for the others too."""
     first, *others = rows
     untaken = update(alerts).where(alerts.c.id == first.id, alerts.c.attempts == first.attempts)
@@ -57,12 +70,12 @@ def take(store: Store, rows: Sequence[Record], repeats: int, retry_in: float) ->
     with store.change() as change:
         if not change.execute(taking).rowcount:
             return False
-        folded = update(alerts).where(alerts.c.id.in_([other.id for other in others]))
-        change.execute(folded, {"send_at": None})
+        merged = update(alerts).where(alerts.c.id.in_([other.id for other in others]))
+        change.execute(merged, {"send_at": None})
         return True
 
 
-def note_reached(store: Store, alert: Record, reached: list[str], *, is_over: bool) -> None:
+def note_reached(store: Store, alert: DueAlert, reached: list[str], *, is_over: bool) -> None:
     over = {"send_at": None} if is_over else {}
     with store.statement() as connection:
         connection.execute(

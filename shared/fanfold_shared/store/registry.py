@@ -17,7 +17,9 @@ Definitions = Mapping[str, dict[str, Any]]
 _LOCK = select(jobs, NOW.label("now")).where(jobs.c.id == bindparam("id")).with_for_update()
 # The server ends the transaction if its process is suspended in it, so that the job goes on.
 _LOCK_ON_POSTGRES = _LOCK.add_columns(
-    func.set_config("idle_in_transaction_session_timeout", f"{LEASE_SECONDS:g}s", True)
+    func.set_config(
+        "idle_in_transaction_session_timeout", bindparam("idle", f"{LEASE_SECONDS:g}s"), True
+    )
 )
 _TRY_LOCK = _LOCK.with_for_update(skip_locked=True)
 _TRY_LOCK_ON_POSTGRES = _LOCK_ON_POSTGRES.with_for_update(skip_locked=True)

@@ -7,15 +7,16 @@ Last, its own row is either kept for ever or forgotten. A job that is locked wai
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
+from typing import Protocol
 
 from sqlalchemy import ColumnElement, delete, exists, inspect, select, true, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import counters
-from fanfold_shared.model.states import FINAL
+from fanfold_shared.model.states import FINAL, RunState
 from fanfold_shared.store import reconciling, registry
-from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import alerts, chunks, jobs, receipts, runs, shards
@@ -26,6 +27,21 @@ ROWS_PER_BATCH = 1_000
 _CHUNKS_PER_BATCH = 100
 _STORED_VALUES = (chunks, reconciling.copies)
 _FAR_APART = timedelta(hours=1)
+
+
+class OldRun(Protocol):
+    id: int
+    job_id: int
+    token: str
+    key: str | None
+    slot: datetime | None
+    state: RunState
+    scheduled_for: datetime
+
+
+class OldShard(Protocol):
+    id: int
+    receipt_db: str | None
 
 
 def mark(store: Store, cutoff: float) -> int:
@@ -49,7 +65,7 @@ def _mark(change: Change, *which: ColumnElement[bool]) -> None:
     change.execute(update(runs).where(*which).values(pruned_at=NOW, is_pruning=True))
 
 
-def marked(store: Store) -> list[Record]:
+def marked(store: Store) -> list[OldRun]:
     query = select(*runs.c["id", "job_id", "token", "key", "slot", "state", "scheduled_for"]).where(
         runs.c.namespace == store.namespace, runs.c.is_pruning == true()
     )
@@ -57,7 +73,7 @@ def marked(store: Store) -> list[Record]:
         return list(connection.execute(query.order_by(runs.c.ended_at).limit(RUNS_PER_BATCH)))
 
 
-def some_shards(store: Store, of: Sequence[Record], *, with_receipts: bool) -> list[Record]:
+def some_shards(store: Store, of: Sequence[OldRun], *, with_receipts: bool) -> list[OldShard]:
     query = select(shards.c.id, shards.c.receipt_db).where(shards.c.run_id.in_(_ids(of)))
     if not with_receipts:
         query = query.where(shards.c.receipt_db.is_(None))
@@ -65,7 +81,7 @@ def some_shards(store: Store, of: Sequence[Record], *, with_receipts: bool) -> l
         return list(connection.execute(query.limit(ROWS_PER_BATCH)))
 
 
-def delete_receipts(database: Database, of: Sequence[Record], some: Sequence[Record]) -> None:
+def delete_receipts(database: Database, of: Sequence[OldRun], some: Sequence[OldShard]) -> None:
     """By their runs' tokens, never by age: another deployment may keep receipts here too."""
     with database.reading() as connection:
         if not inspect(connection).has_table(receipts.name):
@@ -75,7 +91,7 @@ def delete_receipts(database: Database, of: Sequence[Record], some: Sequence[Rec
         connection.execute(delete(receipts).where(*own))
 
 
-def delete_shards(store: Store, of: Sequence[Record], some: Sequence[Record]) -> None:
+def delete_shards(store: Store, of: Sequence[OldRun], some: Sequence[OldShard]) -> None:
     """What a shard still holds of its run's totals moves to the run's row."""
     sums = select(*runs.c["id", "done", "failed", "counters"]).where(runs.c.id.in_(_ids(of)))
     these = shards.c.id.in_(_ids(some))
@@ -99,7 +115,7 @@ def delete_shards(store: Store, of: Sequence[Record], some: Sequence[Record]) ->
         change.execute(delete(shards).where(these))
 
 
-def delete_items(store: Store, of: Sequence[Record]) -> int:
+def delete_items(store: Store, of: Sequence[OldRun]) -> int:
     count = reconciling.delete_some_differences(store, _ids(of), ROWS_PER_BATCH)
     for table in _STORED_VALUES:
         query = select(*table.primary_key).where(table.c.run_id.in_(_ids(of)))
@@ -109,7 +125,7 @@ def delete_items(store: Store, of: Sequence[Record]) -> int:
     return count
 
 
-def finish(store: Store, of: Sequence[Record], cutoff: float) -> int:
+def finish(store: Store, of: Sequence[OldRun], cutoff: float) -> int:
     """Keep or forget the marked runs of which nothing else is left. Returns how many were due."""
     parts = (shards, reconciling.differences, *_STORED_VALUES)
     bare = select(runs.c.id).where(
@@ -125,7 +141,7 @@ def finish(store: Store, of: Sequence[Record], cutoff: float) -> int:
     return len(ready)
 
 
-def _keep_or_forget(change: Change, job: LockedJob, own: list[Record], cutoff: float) -> None:
+def _keep_or_forget(change: Change, job: LockedJob, own: list[OldRun], cutoff: float) -> None:
     succeeded = newest_in_state(select(runs.c.id).filter_by(job_id=job.id), runs, "succeeded")
     last_success = change.execute(succeeded.limit(1)).scalar()
     is_one_off = reconciling.is_one_off(job.name) and not job.settings.schedule
@@ -148,7 +164,7 @@ def _keep_or_forget(change: Change, job: LockedJob, own: list[Record], cutoff: f
         change.execute(delete(jobs).filter_by(id=job.id))
 
 
-def _is_one_of_many(change: Change, job: LockedJob, run: Record, cutoff: float) -> bool:
+def _is_one_of_many(change: Change, job: LockedJob, run: OldRun, cutoff: float) -> bool:
     """Whether it used no slot, or one that has another less than an hour away."""
     slot = run.scheduled_for if run.state == "skipped" else run.slot
     if slot is None:
@@ -177,12 +193,12 @@ def delete_alerts(store: Store, cutoff: float) -> int:
     return len(old)
 
 
-def _ids(rows: Iterable[Record]) -> list[int]:
+def _ids(rows: Iterable[OldRun | OldShard]) -> list[int]:
     return [row.id for row in rows]
 
 
-def _by_job(found: Iterable[Record]) -> dict[int, list[Record]]:
-    by_job: defaultdict[int, list[Record]] = defaultdict(list)
+def _by_job(found: Iterable[OldRun]) -> dict[int, list[OldRun]]:
+    by_job: defaultdict[int, list[OldRun]] = defaultdict(list)
     for run in found:
         by_job[run.job_id].append(run)
     return by_job

@@ -153,7 +153,7 @@ class Publisher(Link):
                 self._changed.notify_all()
 
     def _on_return(self, _channel: Channel, method: Any, _properties: object, body: bytes) -> None:
-        """The queue is gone. The confirm that follows a return has it declared and published again."""
+        """The queue is gone. At the confirm that follows, it is declared and sent to again."""
         lane = method.routing_key.removeprefix(self._prefix)
         with self._lock:
             self._note_deleted(lane)

@@ -159,7 +159,7 @@ def some_threads(connection: Connection, run_id: int, most: int) -> list[Record]
 
 
 def spans(connection: Connection, run_id: int, now: float, width: float | None) -> list[Claims]:
-    """Each shard's last claim. With a `width`, a thread's claims merge in steps of those seconds."""
+    """Each shard's last claim. A thread's claims within `width` seconds are merged."""
     is_running = shards.c.state == "running"
     until = func.coalesce(
         shards.c.ended_at,
