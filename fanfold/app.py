@@ -18,13 +18,14 @@ from fanfold_shared.model.durations import Duration
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import Behind, Handler, Job, params_as_json, require_ordinary
 from fanfold_shared.model.retry import Retry
+from fanfold_shared.model.rows import JobRow
 from fanfold_shared.model.settings import load_settings
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.schedules import After, Schedule
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.sources import Source
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.scheduling import timetable, triggers
 from fanfold_shared.store.work import control
 
@@ -130,7 +131,7 @@ class App:
             raise unknown("job", name, self.deployment.jobs)
         return self.deployment.jobs[name]
 
-    def job_row(self, name: str | Job) -> Record:
+    def job_row(self, name: str | Job) -> JobRow:
         """The job as the database has it. One that only this code has is stored first."""
         name = name.name if isinstance(name, Job) else name
         row = registry.find(self.store, name)
@@ -176,7 +177,7 @@ class App:
         run = triggers.trigger_within(self.store, connection, row, request)
         return Run(self.store, run.id, promise=Promise(name, run, connection.get_transaction()))
 
-    def _job_row_within(self, connection: Connection, name: str) -> Record:
+    def _job_row_within(self, connection: Connection, name: str) -> JobRow:
         store, job = self.store, self.deployment.jobs.get(name)
         if not (store.database.is_sqlite and connection.connection.in_transaction):
             return self.job_row(name)

@@ -12,10 +12,11 @@ from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model.counters import Zeroed
 from fanfold_shared.model.durations import Duration, to_seconds
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.runtime.run_cache import Window
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.model.rows import RunRow
+from fanfold_shared.model.states import FINAL
+from fanfold_shared.runtime.window import Window
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
-from fanfold_shared.store.work.settle import FINAL
 
 _LONGEST_POLL_SECONDS = 0.25
 
@@ -24,7 +25,7 @@ class Promise(NamedTuple):
     """A run in a caller's transaction, which nobody else can see before its commit."""
 
     job: str
-    row: Record
+    row: RunRow
     transaction: Transaction | None
 
 
@@ -63,7 +64,7 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.id} of {self.job}: {self.state}, {self.items_done:,} done>"
 
-    def _take_times(self, row: Record) -> None:
+    def _take_times(self, row: RunRow) -> None:
         self.scheduled_for, self.reason, self.slots = row.scheduled_for, row.reason, row.slots
         self.window = Window(row.window_start, row.window_end)
 
@@ -121,7 +122,7 @@ class Run:
             time.sleep(min(0.01 + waited / 50, _LONGEST_POLL_SECONDS, patience - waited))
 
     def pause(self) -> Self:
-        """Have each slot commit its batch and stop. The run keeps its place under `max_runs`."""
+        """Have each thread commit its batch and stop. The run keeps its place under `max_runs`."""
         control.pause(self._store, self._stored_id())
         return self.refresh()
 

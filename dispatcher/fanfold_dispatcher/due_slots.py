@@ -6,12 +6,13 @@ from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
 from fanfold_shared import schedules
+from fanfold_shared.model.rows import JobRow
 from fanfold_shared.schedules import After, Cron, Delay, Every, Schedule, Timetable
-from fanfold_shared.schedules.behind import LATE_SECONDS, SHORTEST_DAY
+from fanfold_shared.schedules.behind import LATE_SECONDS
+from fanfold_shared.schedules.days import Period, day_of
 from fanfold_shared.schedules.slots import Stride, slot_before, slots_after
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record
-from fanfold_shared.store.scheduling.ticks import Tick
+from fanfold_shared.store.scheduling.firing import Tick
 
 _SLOTS_PER_TICK = 500
 
@@ -27,31 +28,31 @@ _FORGOTTEN = _Forgotten()
 _sampled: dict[int, tuple[Schedule, str]] = {}  # by id, which holding the schedule keeps unique
 
 
-def standing(row: Record, problem: str | None = None) -> Tick:
+def unchanged(row: JobRow, problem: str | None = None) -> Tick:
     """The tick that leaves the job where it is."""
     return Tick(
         row, row.followed, last_slot=row.last_slot, next_slot=row.next_slot, problem=problem
     )
 
 
-def reckon(row: Record, schedule: Schedule | None) -> Tick:
+def next_tick(row: JobRow, schedule: Schedule | None) -> Tick:
     """`schedule` is the one that the job's settings name now."""
     spec = registry.settings_of(row).schedule
     now = datetime.fromtimestamp(row.now, UTC)
     if spec == row.followed:
-        return _go_on(row, schedule, now)
+        return _continue(row, schedule, now)
     # What the old schedule still owes comes first: runs, or a record if the job has none any more.
-    if row.next_slot and row.next_slot <= now and row.followed["kind"] != "delay":
+    if row.followed and row.next_slot and row.next_slot <= now and _kind(row) != "delay":
         old = schedules.from_spec(row.followed)
-        owed = _go_on(row, old or _FORGOTTEN, now)
+        owed = _continue(row, old or _FORGOTTEN, now)
         is_long_owed = (now - row.next_slot).total_seconds() > LATE_SECONDS
         owed = replace(owed, is_dropped=not spec, has_unknown=old is None and is_long_owed)
-        # It is closed off, or a fast one would always owe another slot.
+        # The old one gets no next slot, or a fast one would never stop owing.
         return replace(owed, next_slot=owed.next_slot if owed.has_more else None, look_again=True)
     return replace(_begin(row, schedule, now), followed=spec)
 
 
-def warm(row: Record) -> None:
+def warm(row: JobRow) -> None:
     """Do a coming tick's slow part ahead of its time."""
     if (
         row.next_slot
@@ -61,7 +62,7 @@ def warm(row: Record) -> None:
         _slot_after(cron, row.next_slot)
 
 
-def _begin(row: Record, schedule: Schedule | None, now: datetime) -> Tick:
+def _begin(row: JobRow, schedule: Schedule | None, now: datetime) -> Tick:
     """A schedule owes nothing for the time before a ticker saw it."""
     if schedule is None or isinstance(schedule, After):
         return Tick(row)
@@ -74,20 +75,25 @@ def _begin(row: Record, schedule: Schedule | None, now: datetime) -> Tick:
     return Tick(row, last_slot=now, next_slot=slot, window_start=start or now, passed_slot=passed)
 
 
-def _passed_slot(row: Record, schedule: Schedule, coming: datetime) -> datetime | None:
+def _passed_slot(row: JobRow, schedule: Schedule, coming: datetime) -> datetime | None:
     """Moving a nightly job from 03:30 to 02:00, at 03:00, must not lose that night."""
-    if not (isinstance(schedule, Cron) and row.next_slot and row.followed["kind"] == "cron"):
+    if not (isinstance(schedule, Cron) and row.next_slot and _kind(row) == "cron"):
         return None
     passed = slot_before(schedule, coming)
-    if not passed or passed <= row.covered_upto or coming - passed < SHORTEST_DAY:
+    if not passed or (row.covered_upto and passed <= row.covered_upto):
         return None
-    # Each date is the one that its handler sees.
-    awaited = row.next_slot.astimezone(schedules.zone_of(row.followed)).date()
-    return passed if passed.astimezone(schedule.tz).date() >= awaited else None
+    awaited = day_of(row.next_slot, schedules.zone_of(row.followed or {}))
+    is_daily = Period(passed, coming, schedule.tz).is_daily_or_slower
+    return passed if is_daily and day_of(passed, schedule.tz) >= awaited else None
 
 
-def _go_on(row: Record, schedule: Schedule | None, now: datetime) -> Tick:
-    tick, slot = standing(row), row.next_slot
+def _kind(row: JobRow) -> str | None:
+    """Of the schedule that gave the job's stored slots."""
+    return row.followed["kind"] if row.followed else None
+
+
+def _continue(row: JobRow, schedule: Schedule | None, now: datetime) -> Tick:
+    tick, slot = unchanged(row), row.next_slot
     if schedule is None or isinstance(schedule, After):
         return tick
     if isinstance(schedule, Delay):
@@ -96,8 +102,8 @@ def _go_on(row: Record, schedule: Schedule | None, now: datetime) -> Tick:
         slot = max(slot, datetime.fromtimestamp(row.resumed_at or 0, UTC))
         return replace(tick, slots=[slot], last_slot=slot, next_slot=None)
     if slot is None or slot > now:
-        if row.followed["kind"] == "custom":  # its code may have changed, and left no sign
-            slot = _slot_after(schedule, row.last_slot)
+        if _kind(row) == "custom":  # its code may have changed, and left no sign
+            slot = _slot_after(schedule, row.last_slot or now)
             slot = _slot_after(schedule, now) if slot and slot <= now else slot
         return replace(tick, next_slot=slot)
     slots, later = _due_slots(schedule, slot, now)
@@ -112,17 +118,17 @@ def _go_on(row: Record, schedule: Schedule | None, now: datetime) -> Tick:
     )
 
 
-def _first_period(row: Record, schedule: Schedule, slot: datetime) -> timedelta | None:
-    """The time since the cron's slot before, if that one made no run, as after a change."""
+def _first_period(row: JobRow, schedule: Schedule, slot: datetime) -> Period | None:
+    """From the cron's slot before, if that one made no run, as after a change."""
     if not isinstance(schedule, Cron) or row.covered_upto in (None, row.last_slot):
         return None
     before = slot_before(schedule, slot)
-    return slot - before if before else None
+    return Period(before, slot, schedule.tz) if before else None
 
 
-def _default_behind(row: Record, schedule: Schedule) -> str:
+def _default_behind(row: JobRow, schedule: Schedule) -> str:
     """For users' code it takes many calls, so it is worked out once."""
-    if row.followed["kind"] != "custom":
+    if _kind(row) != "custom":
         return schedules.default_behind(schedule)
     if id(schedule) not in _sampled:
         _sampled[id(schedule)] = schedule, schedules.default_behind(schedule)

@@ -13,7 +13,7 @@ from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.runtime.node import RENEW_SECONDS, Node
 from fanfold_shared.store import leases
-from fanfold_shared.store.core import LEASE_SECONDS, Record
+from fanfold_shared.store.core import LEASE_SECONDS
 from fanfold_shared.store.work import settle, traffic
 
 log = logging.getLogger("fanfold")
@@ -64,7 +64,7 @@ class Sweeper:
         for database in others:  # each on a thread, as it may be down
             threading.Thread(target=_keep_trying, args=(database, tag), daemon=True).start()
 
-    def _is_dead(self, member: Record) -> bool:
+    def _is_dead(self, member: leases.Silence) -> bool:
         expired = bool(member.silence > LEASE_SECONDS)
         if not self._store.database.is_sqlite:
             with self._store.reading() as connection:

@@ -11,15 +11,16 @@ from fanfold_dispatcher import due_slots
 from fanfold_shared import schedules
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model import limits
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import FanfoldError
-from fanfold_shared.runtime.loop import in_background, in_words
+from fanfold_shared.model.rows import JobRow
+from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules import After
 from fanfold_shared.schedules.behind import LATE_SECONDS
-from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record
-from fanfold_shared.store.scheduling import ticks, timetable
-from fanfold_shared.store.scheduling.ticks import Tick
+from fanfold_shared.store import live_code, registry
+from fanfold_shared.store.scheduling import firing, timetable
+from fanfold_shared.store.scheduling.firing import Tick
 
 log = logging.getLogger("fanfold")
 
@@ -51,63 +52,66 @@ class Ticker:
         began = time.monotonic()
         self._put_off = {name: until for name, until in self._put_off.items() if until > began}
         rows = self._coming()
-        if due := [row for row in rows if row.due_at <= row.now]:
+        if due := [row for row in rows if (row.due_at or 0) <= row.now]:
             self._apply([tick for row in due if (tick := self._tick(row))])
             return 0
         wake_at = [began + _LONGEST_WAIT, *self._put_off.values()]
         if rows:
-            wake_at.append(time.monotonic() + rows[0].due_at - rows[0].now)
+            wake_at.append(time.monotonic() + (rows[0].due_at or 0) - rows[0].now)
         for row in rows:
             with suppress(Exception):  # it is reported when its time comes
                 due_slots.warm(row)
         return max(min(wake_at) - time.monotonic(), _SHORTEST_WAIT)
 
-    def _coming(self) -> list[Record]:
-        return ticks.due(self._store, _LONGEST_WAIT, but=self._put_off)
+    def _coming(self) -> list[JobRow]:
+        return firing.due(self._store, _LONGEST_WAIT, but=self._put_off)
 
-    def _tick(self, row: Record) -> Tick | None:
+    def _tick(self, row: JobRow) -> Tick | None:
         spec = registry.settings_of(row).schedule
         if spec and not self._is_present(row.name):
             return Tick(row, is_absent=True)
         if not _needs_code(spec):
-            return self._reckon(row)
+            return self._tick_or_problem(row)
         self._leave_alone(row.name, _ELSEWHERE_SECONDS)
         if not (row.due_at or row.absent_since):  # note when the wait for its code began
-            return replace(due_slots.standing(row, row.problem), look_again=True)
+            return replace(due_slots.unchanged(row, row.problem), look_again=True)
         if row.due_at and row.now - row.due_at > LATE_SECONDS and not row.problem:
             problem = "Its schedule needs its code, and no ticker that has the code is firing it."
-            ticks.report(self._store, row.id, "overdue", problem)
+            firing.report(self._store, row.id, "overdue", problem)
         return None
 
-    def _reckon(self, row: Record) -> Tick:
+    def _tick_or_problem(self, row: JobRow) -> Tick:
         try:
             schedule = timetable.schedule_of(row, self._node.jobs)
             if isinstance(schedule, After):
                 registry.require(self._store, schedule.job)
-            return self._within_limits(row, schedule)
+            return self._next_tick(row, schedule)
         except Exception as error:
             if not _needs_code(registry.settings_of(row).schedule) and is_transient(error):
                 raise
             cause = limits.storable(in_words(error), limits.LABEL_CHARACTERS)
             if not row.problem:
                 log.warning("The schedule of job %r is broken: %s", row.name, cause)
-            return due_slots.standing(row, f"Its schedule cannot say when it fires. {cause}")
+            return due_slots.unchanged(row, f"Its schedule cannot say when it fires. {cause}")
 
-    def _within_limits(self, row: Record, schedule: schedules.Schedule | None) -> Tick:
-        return due_slots.reckon(row, schedule)
+    def _next_tick(self, row: JobRow, schedule: schedules.Schedule | None) -> Tick:
+        return due_slots.next_tick(row, schedule)
 
     def _is_present(self, name: str) -> bool:
         """Whether any live process has the job's code."""
         if name in self._node.jobs:
             return True
         if not self._has_fresh_code:
-            self._code, self._has_fresh_code = ticks.code_by_node(self._store, self._code), True
+            self._code, self._has_fresh_code = (
+                live_code.names_by_node(self._store, self._code),
+                True,
+            )
         return any(name in code for code in self._code.values())
 
     def _apply(self, batch: list[Tick]) -> None:
         patience = self._node.deployment.settings.stall_seconds
         try:
-            for name in ticks.apply(self._store, batch, patience) if batch else ():
+            for name in firing.apply(self._store, batch, patience) if batch else ():
                 self._leave_alone(name, _LOCKED_SECONDS)
         except Exception as error:
             if is_transient(error):
@@ -119,7 +123,7 @@ class Ticker:
             row = batch[0].row
             log.exception("Could not fire job %r", row.name)
             self._leave_alone(row.name, _FAULT_SECONDS)
-            ticks.report(self._store, row.id, "schedule", f"It cannot fire. {in_words(error)}")
+            firing.report(self._store, row.id, "schedule", f"It cannot fire. {in_words(error)}")
 
     def _leave_alone(self, name: str, seconds: float) -> None:
         self._put_off[name] = time.monotonic() + seconds
@@ -142,25 +146,25 @@ class CodeTicker(Ticker):
         if not self._has_begun:
             if not self._node.joined.wait(_LONGEST_WAIT):
                 return 0
-            ticks.look_again(self._store, self._names)  # a deploy may have changed their code
+            firing.look_again(self._store, self._names)  # a deploy may have changed their code
             self._has_begun = True
         return super().one_pass()
 
-    def _coming(self) -> list[Record]:
+    def _coming(self) -> list[JobRow]:
         names = self._names - self._put_off.keys()
-        return ticks.due(self._store, _LONGEST_WAIT, among=names) if names else []
+        return firing.due(self._store, _LONGEST_WAIT, among=names) if names else []
 
-    def _tick(self, row: Record) -> Tick:
-        return self._reckon(row)
+    def _tick(self, row: JobRow) -> Tick:
+        return self._tick_or_problem(row)
 
-    def _within_limits(self, row: Record, schedule: schedules.Schedule | None) -> Tick:
+    def _next_tick(self, row: JobRow, schedule: schedules.Schedule | None) -> Tick:
         """Users' code gets a thread, so that a call that hangs holds up no other schedule."""
         earlier = self._unanswered.get(row.name)
         if earlier is None or earlier.done():
             self._unanswered.pop(row.name, None)
-            if earlier and not earlier.exception() and ticks.still_holds(earlier.result(), row):
+            if earlier and not earlier.exception() and firing.still_holds(earlier.result(), row):
                 return replace(earlier.result(), row=row)  # late, or slow code would never fire
-            answer = in_background(lambda: due_slots.reckon(row, schedule), "next-after")
+            answer = in_background(lambda: due_slots.next_tick(row, schedule), "next-after")
             if wait([answer], _CODE_SECONDS).done:
                 return answer.result()
             self._unanswered[row.name] = answer

@@ -11,12 +11,11 @@ from fanfold.app import App
 from fanfold.cli.common import AppOption, JsonOption, load_app_or_tables, output, plain
 from fanfold.cli.params import ParamOption, parse_params
 from fanfold_shared import schedules
+from fanfold_shared.model.error_text import in_words, without_passwords
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import params_as_json
-from fanfold_shared.model.limits import without_passwords
-from fanfold_shared.runtime.loop import in_words
+from fanfold_shared.model.rows import JobRow
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.scheduling import backfill as backfills
 from fanfold_shared.store.scheduling import timetable, triggers
 
@@ -89,7 +88,7 @@ def _list(app: App, count: int, as_json: bool) -> None:
             output.out(plain(f"{facts['job']:{width}}  {'; '.join([facts['schedule'], *notes])}"))
 
 
-def _facts(app: App, row: Record, now: float, count: int) -> dict[str, Any]:
+def _facts(app: App, row: JobRow, now: float, count: int) -> dict[str, Any]:
     own = row.definition["schedule"]
     in_code = {
         "schedule": schedules.in_words(own) if own else "none",

@@ -16,9 +16,8 @@ from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop
 from fanfold_shared.runtime.node import RENEW_SECONDS
-from fanfold_shared.store import registry
+from fanfold_shared.store import live_code, registry
 from fanfold_shared.store.core import ENDED, WAKE, Store
-from fanfold_shared.store.scheduling import ticks
 from fanfold_shared.store.work import control
 
 log = logging.getLogger("fanfold")
@@ -41,7 +40,7 @@ def run_here(
     node, store = process.node, process.node.store
     node.defines_jobs = False
     # A checkout at hand may be older than the fleet's code, and must not change its schedule.
-    is_served = any(job.name in code for code in ticks.code_by_node(store, {}).values())
+    is_served = any(job.name in code for code in live_code.names_by_node(store, {}).values())
     if not (is_served and registry.find(store, job.name)):
         registry.register(store, {job.name: job.definition()})
     job_id = registry.require(store, job.name).id
@@ -49,7 +48,7 @@ def run_here(
     sweeping = Loop("sweeper", sweeper.sweep)
     changed = threading.Event()
 
-    def on_nudge(topic: str) -> None:
+    def on_notification(topic: str) -> None:
         if topic == WAKE:
             sweeping.wake()
         elif topic == ENDED:
@@ -60,7 +59,7 @@ def run_here(
             sweeping.wake()
         return RENEW_SECONDS
 
-    store.transport.listen(on_nudge)
+    store.transport.listen(on_notification)
     alerter = Alerter(node, only_job=job.name)
     process.loops += [sweeping, Loop("reaper", find_dead), Loop("alerter", alerter.one_pass)]
     process.add_planner(2, lanes.private("plan", node.id)).add_worker(threads, queues=())

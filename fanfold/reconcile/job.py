@@ -25,10 +25,10 @@ from fanfold.reconcile.tables import TableReader
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model.counters import EXACT
 from fanfold_shared.model.durations import Duration, to_seconds
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.retry import RetryAfter
-from fanfold_shared.runtime.loop import in_words
 from fanfold_shared.sources import Range
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.work import control
@@ -80,6 +80,7 @@ def reconcile(
         allow_empty,
     )
     job: Job = app.job(name=name, over=Range(0, PARTS), **options)(work.do_parts)
+    job.also_calls(*(side.where if isinstance(side, Side) else side.path for side in (left, right)))
     job.on_success(lambda ctx: reconciling.delete_copies(ctx.db, ctx.run_id))
     return job
 
@@ -98,7 +99,7 @@ class Reconciliation:
         self._rules = rules
         self._wait = wait
         self._allow_empty = allow_empty
-        self._slot = threading.local()  # keeps a run open from one batch to the next
+        self._thread = threading.local()  # keeps a run open from one batch to the next
 
     def do_parts(self, batch: Batch, ctx: Context) -> None:
         """Compare two sides by key."""
@@ -120,7 +121,7 @@ class Reconciliation:
 
     def _open(self, ctx: Context, may_prepare: bool) -> tuple[Plan, Ranges | Buckets]:
         this_run = (ctx.run_id, ctx.scheduled_for)
-        if getattr(self._slot, "run", None) != this_run:
+        if getattr(self._thread, "run", None) != this_run:
             store = self._app.store
             while (plan := plans.load(store, ctx.run_id)) is None:
                 if may_prepare:
@@ -128,11 +129,11 @@ class Reconciliation:
                 else:
                     self._wait_for_plan(ctx)
             if plan.cut_by is None:
-                self._slot.opened = plan, Buckets(store, ctx.run_id, plan)
+                self._thread.opened = plan, Buckets(store, ctx.run_id, plan)
             else:
-                self._slot.opened = plan, Ranges(plan, _tables(self._readers(ctx)))
-            self._slot.run = this_run
-        opened: tuple[Plan, Ranges | Buckets] = self._slot.opened
+                self._thread.opened = plan, Ranges(plan, _tables(self._readers(ctx)))
+            self._thread.run = this_run
+        opened: tuple[Plan, Ranges | Buckets] = self._thread.opened
         return opened
 
     def _readers(self, ctx: Context) -> list[Reader]:

@@ -13,6 +13,7 @@ from fanfold.reconcile.plan import Column, Field, Plan
 from fanfold.reconcile.sides import NotReady, Side
 from fanfold.reconcile.sql_lines import Expression
 from fanfold_shared.db.database import Database
+from fanfold_shared.db.datetimes import bind_instants
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.sources.sql import selects
@@ -159,11 +160,13 @@ class TableReader:
         path = Path(self.database.url.database or "")
         if not path.is_file():
             raise NotReady(f"There is no SQLite file {path}.")
-        return sa.create_engine(
+        engine = sa.create_engine(
             "sqlite://",
             creator=lambda: sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=30),
             poolclass=sa.NullPool,
         )
+        bind_instants(engine)
+        return engine
 
 
 def _text_of_sqlite_value(value: Any) -> str | None:

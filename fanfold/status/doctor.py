@@ -9,17 +9,18 @@ from fanfold.app import App
 from fanfold.status import plan_preview, reasons
 from fanfold.status.models import Reason, Text
 from fanfold.status.snapshot import snapshot
+from fanfold_shared.db import writers
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import lanes
-from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.model.errors import Unreachable, UsageError
 from fanfold_shared.model.jobs import Job
-from fanfold_shared.runtime.loop import in_words
 from fanfold_shared.sources import Source
-from fanfold_shared.store import migrate, registry
+from fanfold_shared.store import live_code, migrate, registry
 from fanfold_shared.store.reports import fleet
 
 _BROKER_SECONDS = 10.0
-_NO_SHARD = 0  # a doorbell for it finds nothing to claim
+_NO_SHARD = 0  # a message for it finds nothing to claim
 
 
 class Check(BaseModel):
@@ -45,6 +46,8 @@ def examine(app: App) -> Examination:
         if schema.outcome == "ok":
             checks += _fleet(app)
         checks += [_source(app, job) for job in app.deployment.jobs.values() if not job.is_plain]
+        if any(job.names_window for job in app.deployment.jobs.values()):
+            checks += filter(None, map(_open_writers, databases.distinct()))
     return Examination(ok=all(check.outcome != "fault" for check in checks), checks=checks)
 
 
@@ -67,6 +70,18 @@ def _database(name: str, database: Database) -> Check:
     except Exception as error:
         return _fault(name, in_words(error), "Start the database, or correct its URL.")
     return _ok(name, f"{database} answers.")
+
+
+def _open_writers(database: Database) -> Check | None:
+    """A job that reads its window must be able to see the transactions that it waits for."""
+    try:
+        if not database.is_sqlite:
+            writers.open_since(database, 0)
+    except UsageError as error:
+        return _fault("windows", str(error), "Grant that, and retry the runs that it failed.")
+    except Unreachable:  # which has been reported
+        pass
+    return None
 
 
 def _schema(database: Database) -> Check:
@@ -124,6 +139,13 @@ def _fleet(app: App) -> Iterator[Check]:
                 yield _ok(name, f"Workers: {len(serving)}. Slots: {seen.live.threads(lane)}.")
         for reason in (*reasons.broker_problems(seen), *reasons.silent_nodes(seen, seen.nodes)):
             yield _because("processes", reason)
+    for name, (newest, other, settings) in live_code.disagreements(app.store).items():
+        message = (
+            f"Live processes disagree on its {', '.join(settings)}. Process {newest.pid} on "
+            f"{newest.host} started last and is obeyed, and process {other.pid} on "
+            f"{other.host} is not."
+        )
+        yield _fault(f"code of {name}", message, "Finish the deploy: stop those with the old code.")
     for row in registry.listed(app.store):
         if row.problem:
             yield _fault(f"schedule {row.name}", row.problem, "See `fanfold schedule --help`.")

@@ -17,11 +17,12 @@ from fanfold_dispatcher.ticker import CodeTicker, Ticker
 from fanfold_shared.model.durations import Duration, to_seconds
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.rows import RunRow
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules import slots
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.store import registry
-from fanfold_shared.store.scheduling import backlog, ticks
+from fanfold_shared.store.scheduling import backlog, firing
 from fanfold_shared.store.work import settle
 
 _JULIAN_DAY_OF_1970 = 2440587.5
@@ -77,9 +78,7 @@ class Clock:
         with ExitStack() as stack:
             workers = stack.enter_context(self._workers()).node if work else None
             while True:
-                self._fire()
-                while workers and self._work(workers):
-                    self._fire()
+                self._fire_and_work(workers)
                 if self._seconds >= end:
                     break
                 self._seconds = self._next_stop(end)
@@ -116,7 +115,7 @@ class Clock:
 
     def _next_stop(self, end: float) -> float:
         store = self._app.store
-        times = [row.due_at for row in ticks.due(store, end - self._seconds)]
+        times = [row.due_at or 0 for row in firing.due(store, end - self._seconds)]
         times += [run.start_at for run in backlog.history(store, states=["waiting"])]
         stop = min([end, *(each for each in times if each > self._seconds)])
         return max(_whole_milliseconds(stop), _whole_milliseconds(self._seconds + 0.001))
@@ -126,22 +125,32 @@ class Clock:
         queues |= {job.options.queue for job in self._app.deployment.jobs.values()}
         return Process(self._app.deployment).add_planner(1).add_worker(1, queues)
 
-    def _work(self, workers: Node) -> bool:
-        """See the runs that can go through to their end, and say whether there were any."""
-        store, has_worked = workers.store, False
+    def _fire_and_work(self, workers: Node | None) -> None:
+        """The end of a run may fire another, so go round until a round changes nothing."""
         while True:
-            unfinished = backlog.history(store, states=["waiting", "running"])
-            if not has_worked and unfinished:
-                workers.join()  # its lease has not kept up with the clock
+            before = self._unfinished() if workers else []
+            self._fire()
+            if not workers:
+                return
+            self._work(workers)
+            if self._unfinished() == before:
+                return
+
+    def _unfinished(self) -> list[RunRow]:
+        return backlog.history(self._app.store, states=["waiting", "running"])
+
+    def _work(self, workers: Node) -> None:
+        """See the runs that can go through to their end."""
+        store = workers.store
+        if self._unfinished():
+            workers.join()  # its lease has not kept up with the clock
+        while True:
             # No sweeper runs. One run of each job is enough, since its end starts the next.
-            due = [run for run in unfinished if run.start_at <= self._seconds]
+            due = [run for run in self._unfinished() if run.start_at <= self._seconds]
             for run in {(run.job_id, run.state): run for run in reversed(due)}.values():
                 settle.settle(store, run.job_id, run.id)
             if not backlog.history(store, states=["running"]):
-                return has_worked or len(backlog.history(store, states=["waiting"])) < len(
-                    unfinished
-                )
-            has_worked = True
+                return
             time.sleep(_POLL_SECONDS)
 
 

@@ -18,6 +18,7 @@ _ROUGH_BATCHES = 50  # after which a big fixture goes on at full speed
 def unhurried(job: Job) -> Job:
     """The job without its backoff, its rate, or the waits that its handler asks for."""
     double = copy.copy(job)
+    double.waits_for_writers = False
     retry = Retry(job.options.retry.attempts, backoff=0, hold_for=0)
     double.options = job.options.model_copy(update={"retry": retry, "rate": None})
     double.handler = _without_waits(job.handler)

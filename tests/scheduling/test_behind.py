@@ -270,3 +270,26 @@ def test_catching_up_goes_round_a_slot_that_was_run_by_hand(toy, behind, hours):
         runs = sorted(real(clock.runs()), key=lambda run: run.scheduled_for)
     assert [run.scheduled_for.hour for run in runs] == hours
     assert_windows_tile(runs)
+
+
+def test_the_breaker_counts_a_run_once_however_often_it_is_retried(toy):
+    @toy.job(schedule=HOURLY, pause_after_failures=2)
+    def job(ctx):
+        raise Permanent("no")
+
+    with Clock(toy, START) as clock:
+        (run,) = clock.advance(HOUR)
+        for _ in range(2):
+            run.retry()
+            clock.advance(0)
+        assert [run.state for run in clock.advance(2 * HOUR)] == ["failed", "skipped"]
+
+
+def test_a_day_that_was_run_early_is_not_repeated_when_the_job_is_moved(toy):
+    define(toy, Cron("0 20 * * *"))
+    with Clock(toy, START) as clock:
+        clock.advance(DAY)
+        toy.trigger("job", slot=START.date() + timedelta(days=1))
+        timetable.set_schedule(toy.store, "job", Cron("0 22 * * *"))
+        clock.advance(2 * DAY)
+        assert times(clock.runs(), "%d %H") == ["01 20", "02 20", "03 22"]

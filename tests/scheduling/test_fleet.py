@@ -9,8 +9,9 @@ from itertools import pairwise
 import pytest
 import sqlalchemy as sa
 
-from fanfold import After, Every
+from fanfold import After, Broadcast, Every
 from fanfold.hosting.process import Process
+from fanfold.status import doctor
 from fanfold_dispatcher import ticker
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules.behind import ABSENCE_SECONDS, ABSENT
@@ -156,3 +157,55 @@ def test_a_schedule_whose_code_no_ticker_has_raises_an_alert(
         assert "no ticker that has the code" in alert.message
         start_fleet(app)
         wait_until(lambda: runs_of(app) and not app.job_row("job").problem)
+
+
+def test_old_code_that_starts_and_stops_leaves_nothing_reverted(app, database_url, make_app):
+    define(app, Every(60), queue="new", concurrency=2)
+    define(old := make_app(database_url), Every(600), queue="old")
+    with worker_of(app):
+        with worker_of(old):
+            assert app.job_row("job").definition["queue"] == "old"
+            (check,) = (each for each in doctor.examine(app).checks if each.name == "code of job")
+            assert "schedule, queue, concurrency" in check.message
+        assert app.job_row("job").definition == app.get_job("job").definition()
+        assert "code of job" not in {check.name for check in doctor.examine(app).checks}
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_the_leader_undoes_what_old_code_left_when_it_died(
+    app, database_url, make_app, start_fleet
+):
+    define(app, None, queue="new")
+    start_fleet(app, threads=0)
+    define(old := make_app(database_url), None, queue="old")
+    (dead := Node(old.deployment, old.store, old.deployment.jobs)).join()
+    assert app.job_row("job").definition["queue"] == "old"
+    with app.engine().begin() as connection:
+        connection.execute(sa.update(schema.nodes).filter_by(id=dead.id).values(seen_at=0))
+    old.close()
+    wait_until(lambda: app.job_row("job").definition["queue"] == "new")
+
+
+def test_schedules_go_on_after_the_table_of_leaders_is_emptied(app, start_fleet):
+    process = start_fleet(app, threads=0, planner=False)
+    wait_until(lambda: process._leader.is_leading)
+    with app.engine().begin() as connection:
+        connection.execute(sa.delete(schema.leaders))
+
+    def leader():
+        with app.engine().connect() as connection:
+            return connection.scalar(sa.select(schema.leaders.c.node))
+
+    assert wait_until(leader) == process.node.id
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_broadcast_leaves_out_a_worker_that_lacks_the_job(
+    app, database_url, make_app, start_fleet
+):
+    seen = []
+    app.job(name="job", over=Broadcast())(lambda batch, ctx: seen.extend(batch))
+    start_fleet(app)
+    with worker_of(make_app(database_url)):
+        assert app.trigger("job").wait(30).state == "succeeded"
+    assert seen == [(0, 1)]

@@ -124,11 +124,13 @@ def test_a_used_slot_needs_rerun_which_keeps_its_window_and_keys(app):
     assert seen[0][:2] == ("2020-03-01T02:00:00+08:00", (SLOT - timedelta(days=1), SLOT))
 
 
-def test_a_time_that_is_no_slot_runs_with_a_warning(lite, caplog):
+@pytest.mark.parametrize("rerun", [False, True])
+def test_a_time_that_is_no_slot_is_refused_with_the_nearest_slots(lite, rerun):
     define(lite, NIGHTLY)
-    run = lite.trigger("job", slot=SLOT + timedelta(hours=1))
-    assert run.window == (SLOT, SLOT + timedelta(hours=1))
-    assert "is not a slot of job 'job'" in caplog.text
+    nearest = r"is not a slot of job 'job'.*03-01T02:00:00\+08:00 and 2020-03-02T02:00:00\+08:00"
+    with pytest.raises(UsageError, match=nearest):
+        lite.trigger("job", slot=SLOT + timedelta(hours=1), rerun=rerun)
+    assert rows(lite.engine(), schema.runs) == []
 
 
 def plan(app, name, first, last, **options):

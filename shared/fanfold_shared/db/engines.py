@@ -2,12 +2,15 @@
 
 import os
 import re
+import sqlite3
+import time
 from typing import Any
 
 from sqlalchemy import URL, Engine, create_engine, event, exc, make_url
 from sqlalchemy.engine import ExceptionContext
 
 from fanfold_shared.db import sessions
+from fanfold_shared.db.datetimes import bind_instants
 from fanfold_shared.db.faults import is_from_demoted_server
 from fanfold_shared.model.errors import UsageError
 
@@ -21,6 +24,7 @@ _EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql", "sqli
 _OWN_STATEMENT = re.compile(r" fanfold_(?:shards|runs|jobs|nodes|leaders|receipts)\b")
 _CONNECT_SECONDS = 5
 _SQLITE_BUSY_SECONDS = 30
+_SQLITE_RETRY_SECONDS = 0.01
 
 
 def parse_url(text: str | URL) -> URL:
@@ -85,7 +89,7 @@ def make_engine(url: URL, tag: str, pool_size: int) -> Engine:
     @event.listens_for(engine, "connect")
     def prepare(connection: Any, record: object) -> None:
         if backend == "sqlite":
-            connection.execute("PRAGMA journal_mode=WAL")
+            _use_wal(connection)
         elif backend != "postgresql":
             sessions.tag_mysql_session(connection, tag)
 
@@ -94,9 +98,23 @@ def make_engine(url: URL, tag: str, pool_size: int) -> Engine:
         if is_from_demoted_server(context.original_exception):
             context.is_disconnect = True
 
+    bind_instants(engine)
     if url.drivername == "postgresql+psycopg":
         _prepare_own_statements(engine)
     return engine
+
+
+def _use_wal(connection: sqlite3.Connection) -> None:
+    """SQLite does not wait when two processes switch a new file at once, so try again."""
+    give_up_at = time.monotonic() + _SQLITE_BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
+                raise
+            time.sleep(_SQLITE_RETRY_SECONDS)
 
 
 def _prepare_own_statements(engine: Engine) -> None:

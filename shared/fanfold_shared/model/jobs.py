@@ -13,6 +13,7 @@ from fanfold_shared import schedules
 from fanfold_shared.model import limits
 from fanfold_shared.model.durations import to_seconds
 from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.model.mentions import mention
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.settings import faults_of
 from fanfold_shared.sources import Source
@@ -57,6 +58,11 @@ class Job:
         self.name = self.options.name
         self.is_plain = self.options.over is None
         self.hooks: dict[str, list[Handler]] = {"success": [], "failure": []}
+        # The user's functions that a run calls.
+        self._functions: list[object] = [handler, self.options.over]
+        if isinstance(self.options.over, Source):
+            self._functions += self.options.over.below
+        self.was_seen_reading_window = False  # by this process, though its code does not show it
         self.waits_for_writers = True  # before `ctx.window` is read; not so in tests
         self.timeout = None if self.is_plain else BATCH_TIMEOUT
         if self.options.timeout is not None:
@@ -79,13 +85,24 @@ class Job:
         """Have `hook(ctx)` called once per run, after the last row."""
         self._check_function(hook, ("ctx",))
         self.hooks["success"].append(hook)
+        self.also_calls(hook)
         return hook
 
     def on_failure(self, hook: Hook) -> Hook:
         """Have `hook(ctx)` called once when a run fails."""
         self._check_function(hook, ("ctx",))
         self.hooks["failure"].append(hook)
+        self.also_calls(hook)
         return hook
+
+    def also_calls(self, *functions: object) -> None:
+        self._functions += functions
+        vars(self).pop("names_window", None)
+
+    @functools.cached_property
+    def names_window(self) -> bool:
+        """Whether the job's code shows a use of `ctx.window`."""
+        return mention(self._functions, "window")
 
     def definition(self) -> dict[str, Any]:
         """What a process that lacks this code needs in order to fire and settle the job."""
@@ -95,6 +112,7 @@ class Job:
             "schedule": schedules.to_spec(schedule) if scheduled else None,
             "behind": options.behind,
             "plain": self.is_plain,
+            "reads_window": self.names_window,
             "hooks": [kind for kind, hooks in self.hooks.items() if hooks],
             "hold_for": options.retry.hold_for if options.retry.attempts > 1 else 0,
             **options.model_dump(

@@ -15,6 +15,7 @@ from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.states import ShardWait
 from fanfold_shared.runtime.loop import RETRY_SECONDS, Loop, is_expected
 from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.window import WindowNotClosed
 from fanfold_shared.store import leases
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
@@ -176,6 +177,8 @@ class Consumer:
             # Each claim raises the epoch, so a shard that nobody can do comes round more slowly.
             delay, why = min(0.01 * claim.row.epoch, 2), f"Left by {node.id}: {error}"
             release(node, claim, delay, why, waits_for="other_code")
+        elif isinstance(error, WindowNotClosed):
+            release(node, claim, error.seconds, str(error), waits_for="open_writers")
         elif isinstance(error, Postponed):
             release(node, claim, error.seconds, str(error))
         elif is_transient(error):

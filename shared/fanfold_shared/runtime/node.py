@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop
-from fanfold_shared.store import leases, registry
+from fanfold_shared.store import leases, live_code, registry
 from fanfold_shared.store.core import NODES, Store
 
 log = logging.getLogger("fanfold")
@@ -42,7 +42,9 @@ class Node:
         self._steady_since = self._renewed_at = float("-inf")
         self._connection: Connection | None = None
         self._kept = ExitStack()
-        store.transport.listen(self._on_nudge)
+        self._started_at = 0.0
+        self._definitions: registry.Definitions = {}
+        store.transport.listen(self._on_notification)
 
     def steady_for(self) -> float:
         """How long this node has renewed its lease without a gap, as the others could have too."""
@@ -50,6 +52,10 @@ class Node:
         return now - self._steady_since if now - self._renewed_at < 2 * RENEW_SECONDS else 0.0
 
     def join(self) -> None:
+        if not self.joined.is_set():
+            # Kept when it joins again, so that old code that thaws does not pass for the newest.
+            self._started_at = self.store.now()
+            self._definitions = {name: job.definition() for name, job in self.jobs.items()}
         leases.join(
             self.store,
             self.id,
@@ -58,12 +64,11 @@ class Node:
             tag=self.deployment.databases.tag,
             roles=self.roles,
             lanes=self._lanes(),
-            jobs=list(self.jobs),
+            jobs=self._definitions,
+            started_at=self._started_at,
         )
         if self.defines_jobs and not self.joined.is_set():
-            registry.register(
-                self.store, {name: job.definition() for name, job in self.jobs.items()}
-            )
+            registry.register(self.store, self._definitions)
         self.joined.set()
 
     def leave(self) -> None:
@@ -72,11 +77,13 @@ class Node:
         self._disconnect()
         if self.joined.is_set():
             leases.leave(self.store, self.id)
+            if self.defines_jobs:
+                live_code.restore_definitions(self.store)
 
     def _lanes(self) -> dict[str, int]:
         return {} if self.stopping.is_set() else self.lanes
 
-    def _on_nudge(self, topic: str) -> None:
+    def _on_notification(self, topic: str) -> None:
         if topic == NODES:
             self.store.forget_fleet()
 

@@ -14,21 +14,20 @@ from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.model.jobs import Job, params_as_json
 from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.window import Closing, Window, WindowNotClosed
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.sources import Range, Source, Walk
 from fanfold_shared.sources.sql.tables import Tables
+from fanfold_shared.store import live_code
 from fanfold_shared.store.work import chunks, shards
 from fanfold_shared.store.work.shards import Claim
 
 ONE_CALL = Range(0, 1)  # the source of a plain job, and of a hook
 _RUNS_REMEMBERED = 32
-
-
-class Window(NamedTuple):
-    """The stretch of time that a run answers for. `end` is the next run's `start`."""
-
-    start: datetime
-    end: datetime
+_NO_WINDOW = (
+    "Job {job!r} reads ctx.window, and this run has none: a window is the time between two slots "
+    "of a Cron or Every schedule. Name the slot to run, with --slot or slot=."
+)
 
 
 class RunFacts(NamedTuple):
@@ -36,14 +35,23 @@ class RunFacts(NamedTuple):
     scheduled_for: datetime
     window: Window
     params: Any
+    check_window: Callable[[], None] = lambda: None  # raises if user code may not read it yet
 
 
 class RunContext:
     """The `ctx` of `over=lambda ctx: ...`. What it writes through `db` is not committed."""
 
     def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
-        self.run_id, self.scheduled_for, self.window, self.params = facts
+        self.run_id, self.scheduled_for = facts.run_id, facts.scheduled_for
+        self.params = facts.params
+        self._facts = facts
         self._connect = connect
+
+    @property
+    def window(self) -> Window:
+        """The time that the run answers for. No more rows can be committed inside it."""
+        self._facts.check_window()
+        return self._facts.window
 
     @property
     def db(self) -> Connection:
@@ -73,7 +81,7 @@ def source_of(job: Job, facts: RunFacts, connect: Callable[[], Connection]) -> S
 
 
 class OpenRun:
-    """One run as this process sees it, shared by the slots that work on it."""
+    """One run as this process sees it, shared by the threads that work on it."""
 
     def __init__(self, node: Node, job: Job, claim: Claim) -> None:
         self.job = job
@@ -88,13 +96,42 @@ class OpenRun:
         if not set(hooks) <= set(claim.settings.hooks):  # older code has started since
             shards.note_hooks(node.store, claim.row.run_id, hooks)
         self.facts = self._facts(claim.row.params)
+        self._closing = Closing(node.deployment.databases.distinct(), self.facts.window.end)
+        self._waiting = threading.Lock()
+
+    def wait_for_window(self, claim: Claim) -> None:
+        """Postpones the shard before any user code is called, if that code reads the window."""
+        if not (
+            self._must_close_window()
+            and (self.job.names_window or self.job.was_seen_reading_window)
+        ):
+            return
+        if claim.row.shape and self.job.names_window:
+            self._closing.is_closed = True  # whoever first opened the source has waited
+            return
+        with self._waiting:
+            if not self._closing.is_closed:
+                self._closing.require()
+
+    def _must_close_window(self) -> bool:
+        is_empty = self._row.window_start == self._row.window_end
+        return self.job.waits_for_writers and not is_empty and not self._closing.is_closed
+
+    def _check_window(self) -> None:
+        row = self._row
+        if row.run_origin != "schedule" and row.window_start == row.scheduled_for:
+            raise UsageError(_NO_WINDOW.format(job=self.job.name))
+        if self._must_close_window():
+            # The code hid its use of the window. Rows read so far may lack some, so start again.
+            self.job.was_seen_reading_window = True
+            raise WindowNotClosed(0, "Its window has to be closed first.")
 
     def _facts(self, params: str) -> RunFacts:
         row = self._row
         zone = find_zone(row.zone)
         window = Window(row.window_start.astimezone(zone), row.window_end.astimezone(zone))
         slot = row.scheduled_for.astimezone(zone)
-        return RunFacts(row.run_id, slot, window, self.job.parse_params(params))
+        return RunFacts(row.run_id, slot, window, self.job.parse_params(params), self._check_window)
 
     def source(self, claim: Claim) -> Source:
         store = self._node.store
@@ -126,11 +163,12 @@ class OpenRun:
         return Walk(source, self._tables)
 
     def broadcast_lanes(self) -> list[str]:
-        """The lane of each worker that is alive on the run's queue."""
+        """The lane of each worker that is alive on the run's queue, and has the job."""
         if self._row.home:
             return [lanes.private("work", self._row.home)]
         serving = self._node.store.fleet().serving(lanes.for_queue(self._row.queue))
-        return [lanes.private("work", node) for node in serving]
+        code = live_code.of_nodes(self._node.store, serving)
+        return sorted(lanes.private("work", node.id) for node in code if self.job.name in node.jobs)
 
     # The surroundings of its walks.
 
@@ -164,4 +202,5 @@ class OpenRuns:
             place = self._place(claim.row.token, claim.row.revision)
             if not place:
                 place.append(OpenRun(self._node, job, claim))
-            return place[0]
+        place[0].wait_for_window(claim)
+        return place[0]

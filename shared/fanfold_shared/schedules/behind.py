@@ -1,10 +1,9 @@
 """What `behind=` does with the slots that are due."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
-SHORTEST_DAY = timedelta(hours=23)
 BACKLOG_LIMIT = 1_000  # waiting runs of one job
 LATE_SECONDS = 60.0  # a slot that no ticker saw for this long was missed, not just delayed
 ABSENCE_SECONDS = 86_400.0  # a job that no process has had for this long was removed

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from sqlalchemy import Connection, bindparam, delete, exc, insert, or_, select, update
 
@@ -13,7 +13,6 @@ from fanfold_shared.store.core import (
     REVISED,
     WAKE,
     Change,
-    Record,
     Store,
 )
 from fanfold_shared.store.schema import leaders, nodes, runs, shards
@@ -35,12 +34,20 @@ _SILENCES = select(
 ).where(nodes.c.namespace == bindparam("namespace"))
 
 
+class Silence(Protocol):
+    id: str
+    host: str
+    pid: int
+    tag: str
+    silence: float  # seconds since it last renewed its lease
+
+
 def join(store: Store, node: str, **facts: Any) -> None:
     with store.change() as change:
         change.execute(delete(nodes).where(nodes.c.id == node))
         facts |= {"id": node, "namespace": store.namespace, "activity": []}
-        change.execute(insert(nodes).values(started_at=NOW, seen_at=NOW), facts)
-        change.nudges.add(NODES)
+        change.execute(insert(nodes).values({"started_at": NOW, "seen_at": NOW} | facts))
+        change.notifications.add(NODES)
     store.forget_fleet()
 
 
@@ -67,8 +74,7 @@ def disown(store: Store, claims: Collection[tuple[int, int]]) -> None:
             _take_back(change, shards.c.id == shard_id, shards.c.epoch == epoch)
 
 
-def silences(store: Store) -> list[Record]:
-    """Every node, with the seconds since it last renewed its lease."""
+def silences(store: Store) -> list[Silence]:
     with store.reading() as connection:
         return list(connection.execute(_SILENCES, {"namespace": store.namespace}))
 
@@ -103,32 +109,34 @@ def _take_back(change: Change, *which: Any, **values: Any) -> int:
             .where(shards.c.id.in_([shard.id for shard in taken]), *held)
             .values(state="ready", ended_at=NOW, **values)
         )
-        change.nudges |= {WAKE, REVISED}
+        change.notifications |= {WAKE, REVISED}
     return len(taken)
 
 
 def _remove(change: Change, node: str) -> None:
     change.execute(delete(nodes).where(nodes.c.id == node))
-    change.nudges.add(NODES)
+    change.notifications.add(NODES)
     change.store.forget_fleet()
-
-
-def stand_for_leader(store: Store) -> None:
-    """Make sure that there is a lease to bid for."""
-    this = {"namespace": store.namespace}
-    with suppress(exc.IntegrityError), store.database.autocommitting() as connection:
-        if not connection.execute(select(leaders.c.node).filter_by(**this)).first():
-            connection.execute(insert(leaders), this | {"node": "", "expires_at": 0})
 
 
 def lead(store: Store, node: str) -> bool:
     """Take the leader's lease if it is free, or renew it."""
+    this = {"namespace": store.namespace}
     with store.database.autocommitting() as connection:
         bid = {"in_namespace": store.namespace, "bidder": node}
-        return bool(connection.execute(_LEAD, bid).rowcount)
+        if connection.execute(_LEAD, bid).rowcount:
+            return True
+        if connection.execute(select(leaders.c.node).filter_by(**this)).first():
+            return False
+        # There has been no leader yet, or the table was emptied.
+        with suppress(exc.IntegrityError):
+            first = insert(leaders).values(expires_at=NOW + LEADER_SECONDS)
+            connection.execute(first, this | {"node": node})
+            return True
+    return False
 
 
 def resign(store: Store, node: str) -> None:
     with store.database.autocommitting() as connection:
         connection.execute(update(leaders).where(leaders.c.node == node).values(expires_at=0))
-    store.transport.nudge(RESIGNED)
+    store.transport.notify(RESIGNED)

@@ -9,7 +9,8 @@ from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.faults import again_after_disconnect
 from fanfold_shared.model.errors import unknown
 from fanfold_shared.model.job_settings import JobSettings
-from fanfold_shared.store.core import LEASE_SECONDS, WAKE, Change, Record, Store
+from fanfold_shared.model.rows import JobRow, StoredSettings
+from fanfold_shared.store.core import LEASE_SECONDS, WAKE, Change, Store
 from fanfold_shared.store.schema import jobs
 
 Definitions = Mapping[str, dict[str, Any]]
@@ -36,14 +37,14 @@ class LockedJob(NamedTuple):
     name: str
     settings: JobSettings
     now: float
-    row: Record
+    row: JobRow
 
 
-def settings_of(row: Record) -> JobSettings:
+def settings_of(row: StoredSettings) -> JobSettings:
     return JobSettings.of(row.definition, row.overrides)
 
 
-def locked(row: Record) -> LockedJob:
+def locked(row: JobRow) -> LockedJob:
     return LockedJob(row.id, row.name, settings_of(row), row.now, row)
 
 
@@ -75,15 +76,15 @@ def revise(
     """Store the job's settings, and have a ticker look at them."""
     follows = upstream_of(definition | overrides)
     write(change, job.id, definition=definition, overrides=overrides, follows=follows, due_at=0)
-    change.nudges.add(WAKE)
+    change.notifications.add(WAKE)
 
 
 def register(store: Store, definitions: Definitions) -> None:
-    """Make the stored definitions match this process's code."""
+    """Make the stored definitions match these, which are those of a process's code."""
     while True:
         try:
             with store.change() as change:
-                stored = _stored(change, definitions)
+                stored = _stored(change.connection, store.namespace, definitions)
                 new = definitions.keys() - stored.keys()
                 add(change.connection, store.namespace, {name: definitions[name] for name in new})
                 for name, row in sorted(stored.items()):
@@ -92,7 +93,7 @@ def register(store: Store, definitions: Definitions) -> None:
                         revise(change, job, definitions[name], job.row.overrides)
                     if row.absent_since:
                         write(change, row.id, due_at=lock(change, row.id).now + _JOINING_SECONDS)
-                change.nudges.add(WAKE)
+                change.notifications.add(WAKE)
             return
         except exc.IntegrityError:
             continue  # another process added the same job first
@@ -108,14 +109,25 @@ def add(connection: Connection, namespace: str, definitions: Definitions) -> Non
         connection.execute(insert(jobs), rows)
 
 
-def _stored(change: Change, names: Iterable[str]) -> dict[str, Record]:
+def differing(store: Store, definitions: Definitions) -> Definitions:
+    """Those of the definitions for which another is stored."""
+    with store.reading() as connection:
+        stored = _stored(connection, store.namespace, definitions)
+    return {
+        name: definitions[name]
+        for name, row in stored.items()
+        if row.definition != definitions[name]
+    }
+
+
+def _stored(connection: Connection, namespace: str, names: Iterable[str]) -> dict[str, JobRow]:
     wanted = set(names)
     query = select(jobs.c.id, jobs.c.name, jobs.c.definition, jobs.c.absent_since).where(
-        jobs.c.namespace == change.store.namespace
+        jobs.c.namespace == namespace
     )
     if len(wanted) == 1:
         query = query.where(jobs.c.name.in_(wanted))
-    return {row.name: row for row in change.execute(query) if row.name in wanted}
+    return {row.name: row for row in connection.execute(query) if row.name in wanted}
 
 
 def is_set_up(store: Store) -> bool:
@@ -124,17 +136,17 @@ def is_set_up(store: Store) -> bool:
         return inspect(connection).has_table(jobs.name)
 
 
-def read(connection: Connection, namespace: str, name: str) -> Record | None:
+def read(connection: Connection, namespace: str, name: str) -> JobRow | None:
     return connection.execute(_BY_NAME, {"namespace": namespace, "name": name}).first()
 
 
 @again_after_disconnect
-def find(store: Store, name: str) -> Record | None:
+def find(store: Store, name: str) -> JobRow | None:
     with store.reading() as connection:
         return read(connection, store.namespace, name)
 
 
-def listed(store: Store) -> list[Record]:
+def listed(store: Store) -> list[JobRow]:
     query = select(jobs).where(jobs.c.namespace == store.namespace).order_by(jobs.c.name)
     with store.reading() as connection:
         return list(connection.execute(query))
@@ -146,7 +158,7 @@ def names(store: Store) -> list[str]:
         return list(connection.scalars(query))
 
 
-def require(store: Store, name: str, also_known: Iterable[str] = ()) -> Record:
+def require(store: Store, name: str, also_known: Iterable[str] = ()) -> JobRow:
     if row := find(store, name):
         return row
     raise unknown("job", name, [*names(store), *also_known])

@@ -7,18 +7,21 @@ from itertools import islice, takewhile
 from typing import Literal, NamedTuple
 
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.rows import JobRow, RunRow
+from fanfold_shared.model.states import FINAL
 from fanfold_shared.schedules import After, Delay, slots
 from fanfold_shared.schedules.slots import When
-from fanfold_shared.store.core import Record, Store
-from fanfold_shared.store.scheduling import periods, timetable, triggers
+from fanfold_shared.store import registry
+from fanfold_shared.store.core import Store
+from fanfold_shared.store.scheduling import stand_ins, timetable, triggers, windows
+from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import runs
 from fanfold_shared.store.work import control
-from fanfold_shared.store.work.settle import FINAL
 
 MOST_SLOTS = 10_000
 
 
-class Step(NamedTuple):
+class PlannedSlot(NamedTuple):
     slot: datetime  # in the schedule's zone
     action: Literal["run", "rerun", "retry", "leave"]
     why: str = ""
@@ -27,13 +30,13 @@ class Step(NamedTuple):
 
 def plan(
     store: Store,
-    job: Record,
+    job: JobRow,
     first: When,
     last: When,
     *,
     rerun: bool = False,
     code: timetable.Code | None = None,
-) -> list[Step]:
+) -> list[PlannedSlot]:
     """What to do about each past slot from `first` to `last`. A day includes all its slots."""
     head = timetable.head_of(store, job)
     schedule, zone = timetable.schedule_of(head, code), timetable.zone_of(head)
@@ -54,20 +57,32 @@ def plan(
             f"That is more than {MOST_SLOTS:,} slots, which is the limit of one backfill. "
             f"It is reached at {found[-2].astimezone(zone)}."
         )
-    history = periods.history_of(job).where(runs.c.scheduled_for.between(start, end))
+    history = stand_ins.history_of(job).where(runs.c.scheduled_for.between(start, end))
     with store.reading() as connection:
-        by_slot = {run.scheduled_for: run for run in connection.execute(history)}
-    by_slot = periods.stand_ins(store, job, head, schedule, found) | by_slot
+        by_slot: dict[datetime, RunRow] = {
+            run.scheduled_for: run for run in connection.execute(history)
+        }
+        is_by_window = registry.settings_of(job).reads_window and not rerun
+        near = windows.runs_near(connection, job.id, Span(start, end)) if is_by_window else ()
+    by_slot = stand_ins.find(store, job, head, schedule, found) | by_slot
     steps = (_step(job, slot, by_slot.get(slot), rerun) for slot in found)
-    return [step._replace(slot=step.slot.astimezone(zone)) for step in steps]
+    noted = (_note_if_covered(step, near) if step.action == "run" else step for step in steps)
+    return [step._replace(slot=step.slot.astimezone(zone)) for step in noted]
 
 
-def _step(job: Record, slot: datetime, run: Record | None, rerun: bool) -> Step:
+def _note_if_covered(step: PlannedSlot, near: Sequence[windows.SlotRun]) -> PlannedSlot:
+    for run in near:
+        if run.window_start < step.slot <= run.window_end:
+            return step._replace(why=f"with an empty window, since run {run.id} has that time")
+    return step
+
+
+def _step(job: JobRow, slot: datetime, run: RunRow | None, rerun: bool) -> PlannedSlot:
     if run and run.state not in FINAL:
-        return Step(slot, "leave", f"run {run.id} is {run.state}", run.id)
+        return PlannedSlot(slot, "leave", f"run {run.id} is {run.state}", run.id)
     if run and run.state != "succeeded" and not (run.pruned_at or rerun):
         ending = "failed" if run.state == "failed" else "was cancelled"
-        return Step(slot, "retry", f"run {run.id} {ending}", run.id)
+        return PlannedSlot(slot, "retry", f"run {run.id} {ending}", run.id)
     if run:
         too_old = ", and is too old to retry" * bool(run.state != "succeeded" and run.pruned_at)
         why = f"run {run.id} {run.state}{too_old}"
@@ -76,12 +91,12 @@ def _step(job: Record, slot: datetime, run: Record | None, rerun: bool) -> Step:
     elif job.forgotten_upto and slot <= job.forgotten_upto:
         why = "it is older than the job's history, so it may have run"
     else:
-        return Step(slot, "run")
-    return Step(slot, "rerun" if rerun else "leave", why, run.id if run else None)
+        return PlannedSlot(slot, "run")
+    return PlannedSlot(slot, "rerun" if rerun else "leave", why, run.id if run else None)
 
 
 def carry_out(
-    store: Store, job: Record, steps: Sequence[Step], request: triggers.Request
+    store: Store, job: JobRow, steps: Sequence[PlannedSlot], request: triggers.Request
 ) -> list[int]:
     """Hand the runs to the fleet, oldest slot first, and return their ids."""
     run_ids = []

@@ -2,19 +2,23 @@
 
 from datetime import UTC, datetime
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, select, update
 
+from fanfold_shared.model.rows import RunRow
 from fanfold_shared.schedules.behind import ABSENCE_SECONDS, ABSENT, PAUSED
 from fanfold_shared.store import alerts, registry
-from fanfold_shared.store.core import WAKE, Change, Record
+from fanfold_shared.store.core import WAKE, Change
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.scheduling import backlog
-from fanfold_shared.store.scheduling.backlog import Backlog
-from fanfold_shared.store.schema import jobs
+from fanfold_shared.store.scheduling.backlog import Backlog, has_run, open_runs
+from fanfold_shared.store.scheduling.windows import Span
+from fanfold_shared.store.schema import jobs, runs
 
 # The ticker starts a follower's run, since it knows whether any process still has the job.
-HELD = "Waits for a ticker, and for a process that has the job's code."
-_HELD_SECONDS = 365 * 86_400.0
+_WAITS_FOR_TICKER = {
+    "waits_for": "ticker",
+    "reason": "Waits for a ticker, and for a process that has the job's code.",
+    "wake_at": None,
+}
 
 _FOLLOWERS = (
     select(jobs.c.id)
@@ -23,7 +27,7 @@ _FOLLOWERS = (
 )
 
 
-def of_run(change: Change, job: LockedJob, run: Record, state: str) -> None:
+def of_run(change: Change, job: LockedJob, run: RunRow, state: str) -> None:
     """Called in the transaction that gives the run its final state."""
     _start_delay(change, job, run)
     if state == "failed" and run.origin == "schedule":
@@ -36,17 +40,20 @@ def of_run(change: Change, job: LockedJob, run: Record, state: str) -> None:
             _follow(change, registry.lock(change, follower_id), run)
 
 
-def _start_delay(change: Change, job: LockedJob, run: Record) -> None:
+def _start_delay(change: Change, job: LockedJob, run: RunRow) -> None:
     spec = job.row.followed
     if spec and spec["kind"] == "delay" and (run.started_at or job.row.next_slot is None):
         slot = datetime.fromtimestamp(job.now + spec["pause"], UTC)
         # A change of schedule may be waiting for a ticker, which must still come at once.
         due_at = slot.timestamp() if job.settings.schedule == spec else 0
         registry.write(change, job.id, next_slot=slot, due_at=due_at)
-        change.nudges.add(WAKE)
+        change.notifications.add(WAKE)
 
 
-def _count_failure(change: Change, job: LockedJob, run: Record) -> None:
+def _count_failure(change: Change, job: LockedJob, run: RunRow) -> None:
+    change.execute(update(runs).filter_by(id=run.id).values(failures=run.failures + 1))
+    if run.failures:  # it was retried, and has been counted
+        return
     failures, limit = job.row.failures + 1, job.settings.pause_after_failures
     registry.write(change, job.id, failures=failures)
     if limit and failures >= limit and not job.settings.paused:
@@ -56,28 +63,24 @@ def _count_failure(change: Change, job: LockedJob, run: Record) -> None:
         alerts.record(change, "breaker", job.name, run.id, f"The schedule is paused {why}. {cure}")
 
 
-def _follow(change: Change, job: LockedJob, run: Record) -> None:
+def _follow(change: Change, job: LockedJob, run: RunRow) -> None:
     """Give the job a run with the slot and window of the one that has succeeded."""
-    line = Backlog(change, job, backlog.open_runs(change, [job.id])[job.id], run.zone)
-    slot, row = run.scheduled_for, job.row
-    held = {
-        "window_start": run.window_start,
-        "window_end": run.window_end,
-        "reason": HELD,
-        "start_at": job.now + _HELD_SECONDS,
-        "wake_at": None,
-    }
+    backlog = Backlog(change, job, open_runs(change, [job.id])[job.id], run.zone)
+    slot, row, window = run.scheduled_for, job.row, Span(run.window_start, run.window_end)
+    if run.origin == "schedule":
+        backlog.covered_upto = row.covered_upto or window.start
     if job.settings.paused:
-        line.record([slot], PAUSED)
+        backlog.record([slot], PAUSED)
     elif row.absent_since and job.now - row.absent_since > ABSENCE_SECONDS:
-        line.record([slot], ABSENT)
+        backlog.record([slot], ABSENT)
     elif run.origin == "schedule" and (row.covered_upto is None or slot > row.covered_upto):
-        line.offer([slot], job.settings.behind or "all", False, **held)
-    else:
-        # Someone asked for this run, or it is out of order, so it is never merged or dropped.
-        is_used = run.origin == "manual" or backlog.user_of(change, job.id, slot)
-        if run.slot is None or not is_used:  # only a rerun runs a follower's slot again
-            origin = "slot" if run.origin == "schedule" else run.origin
-            line.add_run(origin=origin, scheduled_for=slot, slot=None if is_used else slot, **held)
-    registry.write(change, job.id, due_at=0, **line.updates)
-    change.nudges.add(WAKE)
+        backlog.offer([slot], job.settings.behind or "all", False, **_WAITS_FOR_TICKER)
+    elif run.slot is None:  # a rerun or a manual run, which does its window again
+        is_first = run.origin != "manual" and not has_run(change, job.id, slot)
+        times = {"scheduled_for": slot, "slot": slot if is_first else None, **window.as_columns()}
+        backlog.add_run(origin=run.origin, **times, **_WAITS_FOR_TICKER)
+    elif not has_run(change, job.id, slot):  # asked for, or retried, so never merged or dropped
+        origin = "slot" if run.origin == "schedule" else run.origin
+        backlog.add_out_of_turn(slot, window, origin=origin, **_WAITS_FOR_TICKER)
+    backlog.save(due_at=0)
+    change.notifications.add(WAKE)

@@ -12,17 +12,18 @@ from fanfold_shared import schedules
 from fanfold_shared.db.faults import again_after_deadlock
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import QUEUE_PATTERN, Job
+from fanfold_shared.model.rows import JobRow
 from fanfold_shared.schedules import After, Cron, Delay, Every, Schedule, Timetable
 from fanfold_shared.schedules.slots import TICK, slots_after
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.schema import runs
 
 OVERRIDABLE = ("schedule", "queue", "paused")
 Code = Mapping[str, Job]
 
 
-def schedule_of(row: Record, code: Code | None = None) -> Schedule | None:
+def schedule_of(row: JobRow, code: Code | None = None) -> Schedule | None:
     """None if the job has no schedule, or one that needs code which is not at hand."""
     spec = registry.settings_of(row).schedule
     if spec is None or spec["kind"] != "custom":
@@ -31,23 +32,23 @@ def schedule_of(row: Record, code: Code | None = None) -> Schedule | None:
     return None if isinstance(own, Delay | After) else own
 
 
-def zone_of(row: Record) -> tzinfo:
+def zone_of(row: JobRow) -> tzinfo:
     return schedules.zone_of(registry.settings_of(row).schedule or {})
 
 
-def in_words(row: Record) -> str:
+def in_words(row: JobRow) -> str:
     spec = registry.settings_of(row).schedule
     return schedules.in_words(spec) if spec else "only when triggered"
 
 
-def why_paused(row: Record) -> str | None:
+def why_paused(row: JobRow) -> str | None:
     """Such as "by an operator" or "after 3 failed runs"."""
     why: str | None = row.overrides.get("paused")
     return why
 
 
 def next_firings(
-    row: Record, now: float, count: int = 5, code: Code | None = None
+    row: JobRow, now: float, count: int = 5, code: Code | None = None
 ) -> list[datetime]:
     """The job's coming slots in its zone, as far as they are known. A paused job has none."""
     if why_paused(row) or row.absent_since:
@@ -57,7 +58,7 @@ def next_firings(
     return [slot.astimezone(zone) for slot in islice(coming, count)]
 
 
-def slots_from(row: Record, schedule: Timetable, start: datetime) -> Iterator[datetime]:
+def slots_from(row: JobRow, schedule: Timetable, start: datetime) -> Iterator[datetime]:
     """The job's slots at or after `start`, in UTC, be they past or to come."""
     if not isinstance(schedule, Every):
         return slots_after(schedule, start - TICK)
@@ -68,7 +69,7 @@ def slots_from(row: Record, schedule: Timetable, start: datetime) -> Iterator[da
     return slots_after(schedule, start + (anchor - start) % period - period)
 
 
-def head_of(store: Store, row: Record) -> Record:
+def head_of(store: Store, row: JobRow) -> JobRow:
     """The job whose slots this one has: itself, or the first in its chain of After."""
     seen = {row.name}
     while row.follows and row.follows not in seen and (up := registry.find(store, row.follows)):
@@ -77,7 +78,7 @@ def head_of(store: Store, row: Record) -> Record:
     return row
 
 
-def _coming(row: Record, schedule: Schedule | None, now: datetime) -> Iterator[datetime]:
+def _coming(row: JobRow, schedule: Schedule | None, now: datetime) -> Iterator[datetime]:
     is_followed = row.followed == registry.settings_of(row).schedule
     if isinstance(schedule, Every):
         first = row.next_slot if is_followed and row.next_slot else schedule.first(now)
@@ -99,7 +100,7 @@ def refuse_circle(name: str, upstream: str | None, next_up: Callable[[str], str 
 
 
 def pause(store: Store, name: str) -> None:
-    """Record the job's slots as skipped from now on. Its runs go on, and it can be triggered."""
+    """JobRow the job's slots as skipped from now on. Its runs go on, and it can be triggered."""
     if not registry.settings_of(registry.require(store, name)).schedule:
         raise UsageError(f"Job {name!r} has no schedule. To pause a run, use `fanfold pause RUN`.")
     _override(store, name, paused="by an operator")
@@ -110,7 +111,7 @@ def resume(store: Store, name: str) -> None:
 
 
 def parse_for(
-    row: Record, text: str, tz: str | None = None, dialect: str | None = None
+    row: JobRow, text: str, tz: str | None = None, dialect: str | None = None
 ) -> Schedule:
     """A schedule as typed. A cron expression keeps the job's listed holidays, and its zone."""
     schedule = schedules.parse(text, tz, dialect)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -15,12 +16,14 @@ from fanfold_shared.db.engines import shown
 from fanfold_shared.db.faults import again_after_deadlock
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.schedules import After, Cron, Delay, slots
+from fanfold_shared.model.rows import JobRow, RunRow
+from fanfold_shared.schedules import After, Delay, Every, Timetable, slots
 from fanfold_shared.schedules.options import length_of
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import WAKE, Record, Store
-from fanfold_shared.store.scheduling import backlog, periods, timetable
+from fanfold_shared.store.core import WAKE, Store
+from fanfold_shared.store.scheduling import backlog, stand_ins, timetable, windows
+from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import keys, runs
 from fanfold_shared.store.work import settle
 
@@ -66,27 +69,30 @@ class Request:
 
 
 @again_after_deadlock
-def trigger(store: Store, job: Record, request: Request) -> int:
-    """`job` is a row from `catalog.find`."""
+def trigger(store: Store, job: JobRow, request: Request) -> int:
+    """`job` is a row from `registry.find`."""
     values = _values(store, job, request)
     with store.change() as change:
         # A slot is the ticker's business too. A key is not, and its insert may have to wait for a
         # caller's open transaction, which must not happen with the job locked.
         if request.slot is not None:
-            registry.lock(change, job.id)
+            job = registry.lock(change, job.id).row
+            values |= _window(change.connection, job, request, values, is_locked=True)
         run = _add(
             change.connection, job, request, values, lambda query: change.execute(query).first()
         )
+        if request.origin == "slot" and run.window_start == run.window_end < run.scheduled_for:
+            _warn_of_empty_window(job, run)
         # If the job is busy, the sweeper or the next run to end starts this one.
         locked = registry.try_lock(change, job.id)
         if locked:
             settle.admit(change, locked)
         if not locked or values["start_at"] > locked.now:
-            change.nudges.add(WAKE)
+            change.notifications.add(WAKE)
         return int(run.id)
 
 
-def trigger_within(store: Store, connection: Connection, job: Record, request: Request) -> Record:
+def trigger_within(store: Store, connection: Connection, job: JobRow, request: Request) -> RunRow:
     """Add the run in a caller's transaction, and lock nothing. The sweeper finds it afterwards."""
     values = _values(store, job, request)
     if request.slot is not None and job.next_slot and values["scheduled_for"] >= job.next_slot:
@@ -95,7 +101,12 @@ def trigger_within(store: Store, connection: Connection, job: Record, request: R
             "slot would hold up the ticker."
         )
 
-    def first(query: Any) -> Record | None:
+    if request.slot is not None:
+        # On SQLite the caller may be the one writer, whose own runs only it can see.
+        with nullcontext(connection) if store.database.is_sqlite else store.reading() as reading:
+            values |= _window(reading, job, request, values, is_locked=False)
+
+    def first(query: Any) -> RunRow | None:
         # The caller's snapshot may be too old for others' runs, and only it can see its own.
         with store.reading() as own:
             return own.execute(query).first() or connection.execute(query).first()
@@ -114,7 +125,7 @@ def check_database(store: Store, connection: Connection) -> None:
         )
 
 
-def _values(store: Store, job: Record, request: Request) -> dict[str, Any]:
+def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
     zone = timetable.zone_of(job)
     start_at = job.now
     if isinstance(request.at, timedelta):
@@ -136,10 +147,14 @@ def _values(store: Store, job: Record, request: Request) -> dict[str, Any]:
     )
     if request.slot is not None:
         values |= _slot_values(store, job, request, request.slot)
+        in_code = (request.code or {}).get(job.name)
+        if in_code is None or in_code.waits_for_writers:
+            start_at = windows.earliest_start(registry.settings_of(job), start_at, values["slot"])
+            values |= {"start_at": start_at, "wake_at": start_at}
     return values
 
 
-def _slot_values(store: Store, job: Record, request: Request, when: When) -> dict[str, Any]:
+def _slot_values(store: Store, job: JobRow, request: Request, when: When) -> dict[str, Any]:
     head = timetable.head_of(store, job)
     schedule, zone = timetable.schedule_of(head, request.code), timetable.zone_of(head)
     given = slots.read_when(when, zone, "slot=")
@@ -150,7 +165,7 @@ def _slot_values(store: Store, job: Record, request: Request, when: When) -> dic
         if len(inside) == 1:
             slot = inside[0]
             if not request.rerun and request.origin != "backfill":  # whose plan has looked
-                other = periods.stand_ins(store, job, head, schedule, inside).get(slot)
+                other = stand_ins.find(store, job, head, schedule, inside).get(slot)
                 if other and not _has_key(store, job, request.key):
                     _refuse_used(job, slot, other)
         elif not isinstance(given, datetime):
@@ -158,13 +173,9 @@ def _slot_values(store: Store, job: Record, request: Request, when: When) -> dic
                 f"Job {job.name!r} has {'several slots' if inside else 'no slot'} on {given}: it "
                 f"fires {timetable.in_words(head)}. Give slot= a time too, or use a backfill."
             )
-        elif isinstance(schedule, Cron):
-            log.warning(
-                "%s is not a slot of job %r, which fires %s. This run comes on top of those.",
-                slot.astimezone(zone),
-                job.name,
-                timetable.in_words(head),
-            )
+        # A fixed rate has no times of its own. A rerun may be of an earlier schedule's slot.
+        elif not (isinstance(schedule, Every) or (request.rerun and _has_run(store, job, slot))):
+            raise _no_such_slot(job, head, schedule, slot)
     start = slots.slot_before(schedule, slot) or slot
     return {
         "origin": request.origin,
@@ -176,32 +187,83 @@ def _slot_values(store: Store, job: Record, request: Request, when: When) -> dic
     }
 
 
-def _has_key(store: Store, job: Record, key: str | None) -> bool:
-    if key is None:
-        return False
+def _no_such_slot(job: JobRow, head: JobRow, schedule: Timetable, time: datetime) -> UsageError:
+    zone = timetable.zone_of(head)
+    around = slots.slot_before(schedule, time), next(slots.slots_after(schedule, time), None)
+    nearest = " and ".join(slot.astimezone(zone).isoformat() for slot in around if slot)
+    return UsageError(
+        f"{time.astimezone(zone).isoformat()} is not a slot of job {job.name!r}, which fires "
+        f"{timetable.in_words(head)}. The nearest: {nearest or 'none'}."
+    )
+
+
+def _window(
+    connection: Connection, job: JobRow, request: Request, run: dict[str, Any], is_locked: bool
+) -> dict[str, datetime]:
+    """The part of a slot's own period that no other run has. A rerun does all of it."""
+    period = Span(run["window_start"], run["window_end"])
+    if request.rerun or period.start == period.end:
+        return {}
+    nothing = Span(period.start, period.start)
+    start, covered = period.start, job.covered_upto
+    is_ahead = covered is not None and covered < period.end
+    is_skipped = period.end.timestamp() <= job.now and period.end < (
+        job.next_slot or windows.FOR_EVER
+    )
+    if covered and is_ahead and is_skipped:
+        if not is_locked:  # the ticker cannot see this run, so the time is left to its next
+            return nothing.as_columns()
+        start = covered  # as the next scheduled run would, it takes all the skipped time
+    wanted = Span(max(start, job.forgotten_upto or start), period.end)
+    taken = windows.of(windows.runs_near(connection, job.id, wanted))
+    taken += windows.not_done_upstream(connection, job, Span(wanted.start, period.start))
+    gaps = windows.gaps(wanted, taken)
+    if len(gaps) > 1 and not is_ahead:
+        raise UsageError(
+            f"Other runs of job {job.name!r} have done the middle of the window from "
+            f"{period.start} to {period.end}. To do all of it, pass rerun=True (--rerun)."
+        )
+    return (gaps[-1] if gaps else nothing).as_columns()
+
+
+def _warn_of_empty_window(job: JobRow, run: RunRow) -> None:
+    if registry.settings_of(job).reads_window:
+        log.warning("The window of run %d is empty, since another run has that time", run.id)
+
+
+def _has_key(store: Store, job: JobRow, key: str | None) -> bool:
+    return key is not None and _exists(store, job_id=job.id, key=key)
+
+
+def _has_run(store: Store, job: JobRow, slot: datetime) -> bool:
+    return _exists(store, job_id=job.id, slot=slot)
+
+
+def _exists(store: Store, **columns: object) -> bool:
     with store.reading() as connection:
-        return connection.execute(_RUN.filter_by(job_id=job.id, key=key)).first() is not None
+        return connection.execute(_RUN.filter_by(**columns)).first() is not None
 
 
 def _add(
     connection: Connection,
-    job: Record,
+    job: JobRow,
     request: Request,
     values: dict[str, Any],
-    first: Callable[[Any], Record | None],
-) -> Record:
+    first: Callable[[Any], RunRow | None],
+) -> RunRow:
     """Insert the run, or find the one with its key. A lost race goes round again."""
     of_job = _RUN.where(runs.c.job_id == job.id)
     while True:
         if request.key is not None and (same := first(of_job.where(runs.c.key == request.key))):
             return same
         if slot := values.get("slot"):
-            user = first(of_job.where(runs.c.slot == slot))
+            earlier = first(of_job.where(runs.c.slot == slot))
             if not request.rerun:
-                _refuse_used(job, slot, user)
-            elif user:
-                window = {"window_start": user.window_start, "window_end": user.window_end}
-                values = values | window | {"slot": None}
+                _refuse_used(job, slot, earlier)
+            elif earlier:
+                values = values | {"slot": None}
+                if earlier.window_start < earlier.window_end:
+                    values |= Span(earlier.window_start, earlier.window_end).as_columns()
         key = {"job_id": job.id, "key": request.key}
         if request.key is not None and not _insert_unless_taken(connection, keys, key):
             if same := first(of_job.where(runs.c.key == request.key)):
@@ -212,13 +274,13 @@ def _add(
         connection.execute(delete(keys).filter_by(**key))
 
 
-def _refuse_used(job: Record, slot: datetime, user: Record | None) -> None:
+def _refuse_used(job: JobRow, slot: datetime, earlier: RunRow | None) -> None:
     this = f"The slot {slot.astimezone(timetable.zone_of(job))} of job {job.name!r}"
     cure = "To run all of it again, pass rerun=True (--rerun)."
-    if user:
-        if user.state in ("failed", "cancelled"):
-            cure = f"`fanfold retry {user.id}` does what is left. {cure}"
-        raise UsageError(f"{this} has run {user.id}, whose state is {user.state}. {cure}")
+    if earlier:
+        if earlier.state in ("failed", "cancelled"):
+            cure = f"`fanfold retry {earlier.id}` does what is left. {cure}"
+        raise UsageError(f"{this} has run {earlier.id}, whose state is {earlier.state}. {cure}")
     if job.forgotten_upto and slot <= job.forgotten_upto:
         raise UsageError(f"{this} is older than the job's history, so it may have run. {cure}")
 
