@@ -2,12 +2,17 @@
 
 from unittest import mock
 
-_TARGETS = {"guard": "fanfold_workers.guard.Guard.check"}
+# The function to replace, and what it then always returns.
+_TARGETS = {
+    "guard": ("fanfold_workers.guard.Guard.check", None),
+    "wait": ("fanfold_shared.db.writers.open_since", []),  # of a window, for late writers
+}
 SAFEGUARDS = tuple(_TARGETS)
 
 
 def without(safeguard):
-    return mock.patch(_TARGETS[safeguard], lambda *args, **kwargs: None)
+    target, answer = _TARGETS[safeguard]
+    return mock.patch(target, lambda *args, **kwargs: answer)
 
 
 def take_out(safeguard):
