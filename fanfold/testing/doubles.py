@@ -6,7 +6,7 @@ from typing import Any
 
 from fanfold_shared.model.jobs import Handler, Job
 from fanfold_shared.model.retry import Retry, RetryAfter
-from fanfold_workers.batch import Batch, Reading
+from fanfold_workers.batch import Batch, BatchControl
 from fanfold_workers.context import Context
 from fanfold_workers.executor import Interrupted
 
@@ -58,7 +58,7 @@ def rough(job: Job) -> Job:
     return double
 
 
-class _Cutter(Reading):
+class _Cutter(BatchControl):
     """A second hold on a batch, which cuts it by count where a worker would by time."""
 
     def __init__(self, batch: Batch) -> None:

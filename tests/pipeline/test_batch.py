@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from fanfold import UsageError
 from fanfold_workers import failure, pacing
-from fanfold_workers.batch import Reading
+from fanfold_workers.batch import BatchControl
 
 
 def reading_of(rows, group_ends=None):
-    return Reading(SimpleNamespace(items=list(range(rows)), group_ends=group_ends, where=str))
+    return BatchControl(SimpleNamespace(items=list(range(rows)), group_ends=group_ends, where=str))
 
 
 def read_with_cut(reading, units, at):

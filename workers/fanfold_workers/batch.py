@@ -34,6 +34,7 @@ class Batch(Sequence[Any]):
         self._is_cut = False
         self._is_left_open = False
         self._pass_began: float | None = None
+        self._was_read = False
 
     def __iter__(self) -> Iterator[Any]:
         units = self._pass()
@@ -56,7 +57,7 @@ class Batch(Sequence[Any]):
     @overload
     def __getitem__(self, index: slice) -> list[Any]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        places = range(len(self))[index]
+        places, self._was_read = range(len(self))[index], True
         items = self._page.items
         return items[places] if isinstance(places, int) else [items[place] for place in places]
 
@@ -72,6 +73,7 @@ class Batch(Sequence[Any]):
         return self._page.where(len(self))
 
     def _pass(self) -> Iterator[Any]:
+        self._was_read = True
         with self._lock:
             if not self._sealed_at and self._pass_began is None:
                 # Each entry of the gate lets one unit through, so emptying it ends the pass.
@@ -99,12 +101,18 @@ class Batch(Sequence[Any]):
         return len(self._units) - length_hint(self._unread)
 
 
-class Reading:
+class BatchControl:
     """The worker's hold on a batch, kept apart from what handlers see of it."""
 
     def __init__(self, page: Page) -> None:
         self.page = page
         self.batch = Batch(page)
+        self.were_parents_read = False
+
+    @property
+    def was_read(self) -> bool:
+        """Whether the handler has looked at any row, and not only at `where` or the length."""
+        return self.batch._was_read
 
     @property
     def began(self) -> float | None:

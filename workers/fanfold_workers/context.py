@@ -1,7 +1,6 @@
 """The `ctx` that handlers and hooks get."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Mapping
 from datetime import UTC
 from typing import TYPE_CHECKING, Any
@@ -10,9 +9,9 @@ from fanfold_shared.model import codec, counters
 from fanfold_shared.model.counters import Amount, Counters
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.runtime.run_cache import RunContext, RunFacts
-from fanfold_shared.sources import Page
 from fanfold_shared.store.work.shards import Claim
-from fanfold_workers.transaction import BatchTransaction
+from fanfold_workers.batch import BatchControl
+from fanfold_workers.unit_of_work import UnitOfWork
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
@@ -27,23 +26,25 @@ class Context(RunContext):
         self,
         facts: RunFacts,
         claim: Claim,
-        page: Page,
-        transaction: BatchTransaction,
+        batch: BatchControl,
+        transaction: UnitOfWork,
         db: str | None,
-        added: Counters,
         is_stopping: Callable[[], bool],
         run_counters: Counters | None,
     ) -> None:
         super().__init__(facts, lambda: transaction.connection_on(db))
-        self.parents = page.parents
         self._claim = claim
-        self._page = page
+        self._batch = batch
         self._transaction = transaction
         self._db = db
-        self._added = added
-        self._adding = threading.Lock()  # for a handler's own threads
         self._is_stopping = is_stopping
         self._run_counters = run_counters
+
+    @property
+    def parents(self) -> tuple[Any, ...]:
+        """The batch's item of each outer level, outermost first."""
+        self._batch.were_parents_read = True
+        return self._batch.page.parents
 
     @property
     def session(self) -> "Session":
@@ -55,7 +56,7 @@ class Context(RunContext):
         """The run's totals, in hooks. One that nothing was added to reads as 0."""
         if self._run_counters is None:
             raise UsageError("ctx.counters is for hooks: the totals are known when the rows end.")
-        return counters.Zeroed(counters.total(self._run_counters, self._added))
+        return counters.Zeroed(counters.total(self._run_counters, self._transaction.tally.counters))
 
     @property
     def stopping(self) -> bool:
@@ -68,12 +69,7 @@ class Context(RunContext):
 
     def add(self, name: str, amount: Amount = 1) -> None:
         """Add to one of the run's counters. It counts if the batch commits."""
-        counters.check_amount(name, amount)
-        with self._adding:
-            is_new = name not in self._added
-            counters.add_to(self._added, name, amount)
-            if is_new:
-                counters.check_names(self._added)
+        self._transaction.tally.add(name, amount)
 
     def idempotency_key(self, item: Any = _WHOLE_CALL) -> str:
         """A key for an effect outside the database, the same whenever this item is done again.
@@ -87,7 +83,7 @@ class Context(RunContext):
         elif item is _WHOLE_CALL:
             raise UsageError("Pass ctx.idempotency_key() the batch's item that the key is for.")
         else:
-            identity = self._page.identity(item)
+            identity = self._batch.page.identity(item)
         # Manual runs can share an instant, and each is an occasion of its own.
         slot = row.token if row.run_origin == "manual" else row.scheduled_for.astimezone(UTC)
         parts = (row.namespace, row.job, str(slot), row.kind, identity)

@@ -9,16 +9,17 @@ from typing import Literal
 
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import counters
-from fanfold_shared.model.counters import Counters
 from fanfold_shared.model.errors import ClaimLost, OtherShape, UsageError
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import ONE_CALL, OpenRun
 from fanfold_shared.sources import Page
 from fanfold_shared.store.work import control, receipts, shards
 from fanfold_shared.store.work.shards import Claim, Progress
-from fanfold_workers.batch import Reading
+from fanfold_workers.batch import BatchControl
 from fanfold_workers.context import Context
-from fanfold_workers.transaction import BatchTransaction
+from fanfold_workers.effects import Effects
+from fanfold_workers.guard import Conflict, Locks
+from fanfold_workers.transaction import SqlAlchemyTransaction
 
 
 class Interrupted(Exception):
@@ -28,13 +29,15 @@ class Interrupted(Exception):
 class Step:
     """One batch on its way, as the slot that watches over it sees it."""
 
-    def __init__(self, offered: int, booked: int | None, transaction: BatchTransaction) -> None:
+    def __init__(
+        self, offered: int, booked: int | None, transaction: SqlAlchemyTransaction
+    ) -> None:
         self.offered = offered
         self.booked = booked  # under `rate=`
         self.unbooked_rows = 0  # of a page that held more, and so was not handed out
         self.transaction = transaction
         self.stage: Literal["reading", "handling", "committing", "revoked"] = "reading"
-        self.reading: Reading | None = None
+        self.reading: BatchControl | None = None
         self.error: BaseException | None = None
         self.verdict: Exception | None = None  # to raise in place of calling the handler
         self.has_read = False
@@ -87,6 +90,8 @@ class Executor:
         self._is_stopping = is_stopping
         self._databases = node.deployment.databases
         self._receipt: Database | None = None  # where this owner holds a receipt that is current
+        self._effects = Effects()
+        self.locks: Locks | None = None
         self._is_hook = claim.row.kind != "work"
         self._writes_to = run.job.options.writes_to
         if self._is_hook:
@@ -102,7 +107,11 @@ class Executor:
                 shards.follow(node.store, claim)
 
     def new_step(self, offered: int, booked: int | None = None) -> Step:
-        return Step(offered, booked, BatchTransaction(self._databases, self._writes_to))
+        return Step(
+            offered,
+            booked,
+            SqlAlchemyTransaction(self._databases, self._writes_to, self._effects, self.locks),
+        )
 
     def execute(self, step: Step) -> None:
         step.thread = threading.get_ident()
@@ -119,6 +128,7 @@ class Executor:
 
     def _execute(self, step: Step) -> bool:
         claim, transaction = self._claim, step.transaction
+        transaction.lock_first()
         page = self.walk.read(claim.progress.cursor, claim.upto, step.offered, transaction)
         step.has_read, step.read_seconds = True, step.busy_for()
         if not page.items and page.is_last:
@@ -140,13 +150,12 @@ class Executor:
             self._take_receipt(db)
             if read_again:
                 return False
-        added: Counters = {}
-        rows = self._handle(step, page, db, added) if page.items else 0
+        rows = self._handle(step, page, db) if page.items else 0
         before = claim.progress
         progress = Progress(
             cursor=page.position(rows),
             done=before.done + (0 if self._is_hook else rows),
-            counters=counters.total(before.counters, added),
+            counters=counters.total(before.counters, transaction.tally.counters),
             checkpoints=before.checkpoints + 1,
         )
         self._run.counter_names.update(progress.counters)
@@ -158,10 +167,12 @@ class Executor:
         step.may_have_committed = True
         transaction.commit()
         claim.progress = progress
+        if transaction.has_changed_parents:
+            self.walk.forget_parents()
         step.is_last = page.is_last and rows == len(page.items)
         return True
 
-    def _handle(self, step: Step, page: Page, db: str | None, added: Counters) -> int:
+    def _handle(self, step: Step, page: Page, db: str | None) -> int:
         """Call the user's code, and return how many rows it did."""
         claim, job = self._claim, self._run.job
         saw_stopping = False
@@ -172,19 +183,19 @@ class Executor:
             return saw_stopping
 
         totals = control.totals_of(self._node.store, claim.row.run_id) if self._is_hook else None
+        step.reading = reading = BatchControl(page)
         ctx = Context(
             self._run.facts,
             claim,
-            page,
+            reading,
             step.transaction,
             db,
-            added,
             is_stopping,
             totals.counters if totals else None,
         )
-        step.reading = reading = Reading(page)
         if step.verdict:
             raise step.verdict
+        step.transaction.begin_handling(reading, db, step.read_seconds)
         step.stage = "handling"
         try:
             if self._is_hook:
@@ -194,10 +205,11 @@ class Executor:
                 _require_done(job.handler(ctx))
             else:
                 _require_done(job.handler(reading.batch, ctx))
-            step.transaction.finish_writes()
-            _require_unchanged(ctx.parents)
-        except Exception:
-            step.transaction.check_not_undone()  # the handler may have wrapped that error
+            step.transaction.finish_handling()
+        except Conflict:
+            raise
+        except Exception as error:
+            step.transaction.explain_failure(error)
             if not saw_stopping:
                 raise
         if saw_stopping:
@@ -225,12 +237,3 @@ def _require_done(result: object) -> None:
             f"The handler returned a {type(result).__name__}, and so has not done its work. "
             "Use an ordinary function, which may call asyncio.run()."
         )
-
-
-def _require_unchanged(parents: tuple[object, ...]) -> None:
-    for parent in parents:
-        if getattr(getattr(parent, "_sa_instance_state", None), "modified", False):
-            raise UsageError(
-                f"The handler changed a {type(parent).__name__} of ctx.parents. Many batches share "
-                "it, and none saves it. Write to its row with an UPDATE through ctx.db."
-            )

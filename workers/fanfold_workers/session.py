@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 
-from fanfold_workers.connection import BatchConnection
+from fanfold_workers.connection import NO_ROWS, BatchConnection, writes_no_rows
 
 
 class BatchSession(Session):
@@ -13,6 +13,17 @@ class BatchSession(Session):
         super().__init__(connection, join_transaction_mode="rollback_only", expire_on_commit=False)
         self._connection = connection
         connection.before_savepoint = self._flush_earlier_changes
+
+    def execute(self, statement: Any, params: Any = None, **options: Any) -> Any:
+        if writes_no_rows(statement, params):
+            statement, params = NO_ROWS, None
+        return super().execute(statement, params, **options)
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        transaction = super().begin(nested)
+        if nested:
+            self.connection()  # makes the savepoint now, so that it covers ctx.add too
+        return transaction
 
     def close(self) -> None:
         """Write its changes and keep its objects, to which the handler may make more."""

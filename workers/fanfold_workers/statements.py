@@ -1,6 +1,13 @@
-"""What a handler's SQL would do to the batch's transaction and connection, as far as text shows."""
+"""What a handler's SQL does, as far as its text shows.
+
+Where the text leaves doubt, a statement is taken to do more: that costs a needless check at worst.
+"""
 
 import re
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 _MYSQL = ("mysql", "mariadb")
 _FLAGS = re.IGNORECASE | re.DOTALL
@@ -16,38 +23,218 @@ _ENDS_ON_MYSQL = (
 _WRAPPERS_ON_MYSQL = r"(?:set\s+statement\s.*?\sfor\s+|execute\s+immediate\s*['\"]\s*)?"
 _ENDING = re.compile(rf"{_START}({_ENDS})\b", _FLAGS)
 _ENDING_ON_MYSQL = re.compile(rf"{_START}{_WRAPPERS_ON_MYSQL}({_ENDS}|{_ENDS_ON_MYSQL})\b", _FLAGS)
-_SETTING = re.compile(rf"{_START}set(?!\s+(?:local|constraints|transaction)\b)\b", _FLAGS)
-_SETTING_ON_MYSQL = re.compile(rf"{_START}(?:use|set(?!\s+statement\b))\b", _FLAGS)
+_SETTING = re.compile(rf"{_START}(?:use|set(?!\s+(?:statement|constraints)\b))\b", _FLAGS)
+_LOCAL_SETTING = re.compile(rf"{_START}set\s+(?:local|transaction)\b", _FLAGS)
 _CONFIG = re.compile(r"\bset_config\s*\(", _FLAGS)
 _LOCAL_CONFIG = re.compile(r",\s*true\s*\)", _FLAGS)
-_MOVING = re.compile(rf"{_START}(?:use|set\s+(?:\w+\s+)?(?:search_path|schema))\b", _FLAGS)
 _NOT_CODE = re.compile(
     rf"""\be'(?:\\.|[^'\\])*+'|'[^']*+'|"[^"]*+"|\$(\w*)\$.*?\$\1\$|{_COMMENT}|"""
     r"\bbegin\s+atomic\b.*?;\s*end\b",
     _FLAGS,
 )
+_TOKEN = r"""(?P<quoted>"(?:[^"]|"")*+"|`(?:[^`]|``)*+`)|%%|%\(.*?\)s|%s|[\w$]+|\S"""
+_STANDARD_TOKEN = re.compile(
+    rf"(?P<skipped>\be'(?:\\.|[^'\\])*+'|'[^']*+'|\$(\w*)\$.*?\$\2\$|{_COMMENT})|{_TOKEN}", _FLAGS
+)
+_MYSQL_TOKEN = re.compile(rf"(?P<skipped>'(?:\\.|[^'\\])*+'|{_COMMENT}|#[^\n]*)|{_TOKEN}", _FLAGS)
+
+# After these words, as in FOR UPDATE and DO UPDATE, no table's name follows UPDATE or DELETE.
+_BEFORE_A_CLAUSE = {"for", "key", "do", "on", "then"}
+_CALLS = {"call", "do", "execute", "begin"}
+_TAKES_WHOLE_TABLE = {"create", "alter", "drop", "truncate", "lock", "reindex", "cluster"}
+_HIDES_ROWS = {"group", "distinct", "having", "union", "intersect", "except", "join"}
+_LOCKING = {("for", "update"), ("for", "share"), ("for", "no"), ("for", "key"), ("lock", "in")}
+_NO_FUNCTIONS = {"select", "from", "where", "and", "or", "not", "in", "as", "values", "(", ",", "="}
+_AFTER_FROM = {"where", "order", "limit", "offset", "fetch"}
+_LONGEST_CACHED = 20_000
+
+
+class Statement(NamedTuple):
+    """Names are in lower case, and without their schema."""
+
+    ending: str | None  # the words by which it would commit or roll back
+    names: frozenset[str]  # every word in it
+    spellings: frozenset[str]  # those with capitals, as they are written
+    functions: frozenset[str]  # every word before a bracket
+    changes: frozenset[str]  # the tables whose rows it may update or delete
+    inserts: frozenset[str]
+    insert_columns: frozenset[str] | None  # None if it lists none, and so may give all
+    assigns: frozenset[str]  # the columns that it may set
+    deletes: bool
+    is_call: bool  # of a procedure or a block, which may do anything
+    is_read: bool  # and one that takes no locks
+    is_plain_read: bool  # it gives rows of one table as they are, so FOR UPDATE can be added
+    takes_whole_table: bool  # other connections cannot read what it creates, alters or locks
+    is_setting: bool
+    outlasts_transaction: bool
+    savepoint: str | None  # the one that it makes
+    rolls_back_to: str | None
+
+
+class _Token(NamedTuple):
+    text: str  # in lower case. A quoted name starts with ", so that it is never a keyword.
+    spelling: str
+    start: int
+    depth: int  # in brackets
+
+
+def parse(sql: str, dialect: str) -> Statement:
+    return _parse(sql, dialect) if len(sql) > _LONGEST_CACHED else _parse_once(sql, dialect)
 
 
 def each_of(sql: str, dialect: str) -> list[str]:
-    """PostgreSQL alone takes several in one string."""
+    """PostgreSQL alone takes several statements in one string."""
     if dialect == "postgresql" and ";" in sql:
         return _NOT_CODE.sub(" ", sql).split(";")
     return [sql]
 
 
 def ending_of(statement: str, dialect: str) -> str | None:
-    """The words by which it would commit or roll back."""
     found = (_ENDING_ON_MYSQL if dialect in _MYSQL else _ENDING).match(statement)
     return found[1].upper() if found else None
 
 
-def outlasts_transaction(statement: str, dialect: str) -> bool:
-    if dialect in _MYSQL:
-        return bool(_SETTING_ON_MYSQL.match(statement))
+def as_locking_read(sql: str, dialect: str) -> tuple[str, int] | None:
+    """The SELECT that locks the rows which an UPDATE or DELETE of one table would change.
+
+    The number says how many of the statement's first parameters it leaves out.
+    """
+    tokens = list(_tokens(sql, dialect))
+    outer = [token for token in tokens if not token.depth and token.text != ";"]
+    words = [token.text for token in outer]
+    is_delete = words[:2] == ["delete", "from"]
+    if not (is_delete or words[0] == "update") or {"using", "join", "from"} & set(words[2:]):
+        return None
+
+    def start_of(*keywords: str) -> int:
+        end = tokens[-1].start if tokens[-1].text == ";" else len(sql)
+        return next((token.start for token in outer if token.text in keywords), end)
+
+    table = sql[outer[1 + is_delete].start : start_of("set", "where", "returning")]
+    where, end = start_of("where", "order", "limit", "returning"), start_of("returning")
+    left_out = sum(token.text in ("%s", "?") for token in tokens if token.start < where)
+    return f"SELECT * FROM {table} {sql[where:end]}\nFOR UPDATE", left_out
+
+
+def without_returning(sql: str, dialect: str) -> str:
+    ends = (each for each in _tokens(sql, dialect) if each.text in ("returning", ";"))
+    return sql[: next((each.start for each in ends if not each.depth), len(sql))]
+
+
+def _tokens(sql: str, dialect: str) -> Iterator[_Token]:
+    depth = 0
+    for found in (_MYSQL_TOKEN if dialect in _MYSQL else _STANDARD_TOKEN).finditer(sql):
+        if not found["skipped"]:
+            text = '"' + found[0][1:-1] if found["quoted"] else found[0]
+            depth -= text == ")"
+            yield _Token(text.lower(), text.lstrip('"'), found.start(), depth)
+            depth += text == "("
+
+
+def _parse(sql: str, dialect: str) -> Statement:
+    tokens = list(_tokens(sql, dialect))
+    words = [token.text for token in tokens]
+    while words[-1:] == [";"]:
+        words.pop()
+    parts = each_of(sql, dialect)
+    firsts = {word for before, word in pairwise([";", *words]) if before == ";"}
+    changes, inserts = _written_tables(words)
+    is_setting = any(_SETTING.match(part) or _CONFIG.search(part) for part in parts)
+    is_read = firsts <= {"select", "with", "(", "table"} and not (changes or inserts or is_setting)
+    is_read = is_read and bool(words) and not {"into", ";"} & set(words)
+    is_read = is_read and not _LOCKING & set(pairwise(words))
+    return Statement(
+        ending=next(filter(None, (ending_of(part, dialect) for part in parts)), None),
+        names=_names(words),
+        spellings=frozenset(each.spelling for each in tokens if not each.spelling.islower()),
+        functions=_names([word for word, after in pairwise(words) if after == "("]) - _NO_FUNCTIONS,
+        changes=changes,
+        inserts=inserts,
+        insert_columns=_insert_columns(words),
+        assigns=_assigned_columns(words),
+        deletes="delete" in words,
+        is_call=bool(firsts & _CALLS),
+        is_read=is_read,
+        is_plain_read=is_read and _is_plain(words) and ";" not in sql,
+        takes_whole_table=bool(firsts & _TAKES_WHOLE_TABLE),
+        is_setting=is_setting,
+        outlasts_transaction=any(_outlasts_transaction(part, dialect) for part in parts),
+        savepoint=words[-1].lstrip('"') if words[:1] == ["savepoint"] else None,
+        rolls_back_to=words[-1].lstrip('"') if words[:1] == ["rollback"] else None,
+    )
+
+
+_parse_once = lru_cache(1024)(_parse)
+
+
+def _names(words: list[str]) -> frozenset[str]:
+    return frozenset(word.lstrip('"') for word in words)
+
+
+def _upto(words: list[str], start: int, *ends: str) -> list[str]:
+    rest = (words[place] for place in range(start, len(words)))
+    return list(takewhile(lambda word: word not in ends, rest))
+
+
+def _written_tables(words: list[str]) -> tuple[frozenset[str], frozenset[str]]:
+    """Those whose rows may be changed, and those that may get new rows."""
+    changes: list[str] = []
+    inserts: list[str] = []
+    for place, (before, word) in enumerate(pairwise(["", *words]), 1):
+        if word in ("update", "delete") and before not in _BEFORE_A_CLAUSE:
+            changes += _upto(words, place, "set", "where", "returning", ";")
+        elif word == "into" and {"insert", "replace", "merge"} & set(words[:place]):
+            table = _upto(words, place, "(", "values", "select", "set", "using", "as", "with")
+            inserts += table
+            if {"update", "replace", "merge"} & set(words) - _called(words):
+                changes += table
+    return _names(changes), _names(inserts)
+
+
+def _insert_columns(words: list[str]) -> frozenset[str] | None:
+    if words.count("into") != 1:
+        return None
+    start = words.index("into")
+    start += len(_upto(words, start, "(", "values", "select", "set"))
+    columns = _upto(words, start + 1, ")")
+    return (
+        _names(columns) if words[start : start + 1] == ["("] and "select" not in columns else None
+    )
+
+
+def _called(words: list[str]) -> set[str]:
+    """REPLACE is a statement, and also a function on text."""
+    uses = [after for word, after in pairwise(words) if word == "replace"]
+    return {"replace"} if all(after == "(" for after in uses) else set()
+
+
+def _assigned_columns(words: list[str]) -> frozenset[str]:
+    assigned: list[str] = []
+    for place, (before, word) in enumerate(pairwise(["", *words]), 1):
+        if word == "set" or (before, word) == ("key", "update"):
+            depth, is_target = 0, True
+            for each in words[place:]:
+                depth += (each == "(") - (each == ")")
+                if depth < 0 or (not depth and each in ("where", "from", "returning", ";")):
+                    break
+                if not depth and each in ("=", ","):
+                    is_target = each == ","
+                elif is_target:
+                    assigned.append(each)
+    return _names(assigned)
+
+
+def _is_plain(words: list[str]) -> bool:
+    if words.count("select") != 1 or words[0] != "select" or _HIDES_ROWS & set(words):
+        return False
+    columns = _upto(words, 1, "from")
+    table = _upto(words, len(columns) + 2, *_AFTER_FROM)
+    # A function among the columns may be an aggregate.
+    return "(" not in columns and bool(table) and not {",", "("} & set(table)
+
+
+def _outlasts_transaction(statement: str, dialect: str) -> bool:
     if calls := len(_CONFIG.findall(statement)):
         return calls > len(_LOCAL_CONFIG.findall(statement))
-    return bool(_SETTING.match(statement))
-
-
-def may_move_to_other_tables(statement: str, dialect: str) -> bool:
-    return dialect != "sqlite" and bool(_MOVING.match(statement) or _CONFIG.search(statement))
+    is_local = dialect not in _MYSQL and _LOCAL_SETTING.match(statement)
+    return bool(_SETTING.match(statement) and not is_local)

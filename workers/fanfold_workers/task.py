@@ -12,6 +12,7 @@ from fanfold_shared.store.work import control, outages, shards
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers import crash_isolation, endings, failure, pacing, sharing
 from fanfold_workers.executor import Executor, Step
+from fanfold_workers.guard import Conflict
 from fanfold_workers.habits import Habits
 from fanfold_workers.narrowing import Narrowing
 from fanfold_workers.runner import Runner
@@ -216,7 +217,7 @@ class Task:
     def _learn_from(self, step: Step) -> None:
         if step.reading is None:
             return
-        rows = step.reading.rows
+        rows, self._executor.locks = step.reading.rows, None
         if self.claim.row.held_since and self.claim.progress.done == self.claim.row.done + rows:
             outages.lift(self._node.store, self.claim)
         self._narrowing.after_success(rows)
@@ -230,10 +231,13 @@ class Task:
                 self.gauge.batch_done(step, rows)
 
     def _recovers(self, step: Step, error: BaseException) -> bool:
-        if step.reading and (isinstance(error, RetryAfter) or is_transient(error)):
+        if step.reading and (isinstance(error, RetryAfter | Conflict) or is_transient(error)):
             self._habits.pace = self._pace.backed_off(step.reading.rows_taken())
         self._executor.walk.forget_parents()
         try:
+            if isinstance(error, Conflict):
+                self._executor.locks = error.locks
+                return True
             return self._narrowing.goes_on(step, error)
         finally:
             step.forget_error()

@@ -1,4 +1,4 @@
-"""A batch's transaction. It opens at first use, and the handler cannot end it."""
+"""A batch's unit of work on SQLAlchemy. It opens at first use, and the handler cannot end it."""
 
 import threading
 import time
@@ -7,31 +7,44 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Transaction
 
+from fanfold_shared.db import faults, identity
 from fanfold_shared.db.database import Database, Databases
+from fanfold_shared.db.faults import Fault
+from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost
+from fanfold_workers.batch import BatchControl
 from fanfold_workers.connection import BatchConnection, RolledBack
+from fanfold_workers.effects import Effects
+from fanfold_workers.guard import Guard, Locks
 
 if TYPE_CHECKING:
     from fanfold_workers.session import BatchSession
 
 
-class BatchTransaction:
-    def __init__(self, databases: Databases, writes_to: str | None) -> None:
+class SqlAlchemyTransaction:
+    """See `UnitOfWork` for what each method has to do."""
+
+    def __init__(
+        self, databases: Databases, writes_to: str | None, effects: Effects, locks: Locks | None
+    ) -> None:
+        self.tally = Tally()
+        self.locks_rows = bool(locks and locks.has_source)
         self._databases = databases
         self._writes_to = writes_to
-        self.locks_rows = False
+        self._locks = locks
+        self._guard = Guard(databases, effects, locks)
         self._database: Database | None = None
         self._connection: BatchConnection | None = None
+        self._severed: BatchConnection | None = None
         self._transaction: Transaction | None = None
         self._session: BatchSession | None = None
         self._opening = threading.RLock()  # a handler's threads may all ask at once
         self._ending = threading.Lock()
-        self._is_over = False
+        self._is_handling = self._is_over = False
         self._waiting_since: float | None = None
         self._waited = 0.0
 
     def waited(self) -> float:
-        """Seconds spent waiting for a connection, or for SQLite's write lock."""
         since = self._waiting_since
         return self._waited + (time.monotonic() - since if since else 0)
 
@@ -39,18 +52,24 @@ class BatchTransaction:
     def is_open(self) -> bool:
         return self._connection is not None
 
+    @property
+    def has_changed_parents(self) -> bool:
+        return self._guard.has_changed_parents
+
     def target_of(self, db: str | None) -> str | None:
         return self._writes_to or db
 
     def writes_to(self, db: str | None) -> bool:
-        return self._databases[self.target_of(db)] is self._databases[db]
+        source, target = self._databases[db], self._databases[self.target_of(db)]
+        # A replica takes no locks, so after a conflict its rows are read from the primary.
+        return source is target or (self.locks_rows and identity.is_copy(source, target))
 
     def connection_on(self, db: str | None) -> BatchConnection:
         with self._opening:
             if self._connection is None and not self._is_over:
                 self._waiting_since = time.monotonic()
                 try:
-                    self._open(self._databases[db])
+                    self._open(self._databases[self.target_of(db)])
                 finally:
                     self._waited, self._waiting_since = self.waited(), None
         if self._connection is None:
@@ -60,14 +79,16 @@ class BatchTransaction:
     def _open(self, database: Database) -> None:
         database.queue_for_batch()
         try:
-            connection = database.connect_as(BatchConnection)
+            connection = database.connect_as(
+                lambda engine: BatchConnection(engine, self._guard, self.tally)
+            )
         except BaseException:
             database.done_with_batch()
             raise
         self._database, self._connection = database, connection
         self._transaction = connection.begin()
         database.lock_to_write(connection)
-        connection.has_begun = True
+        connection.has_begun, connection.is_handlers = True, self._is_handling
         if self._is_over:
             self.close()
 
@@ -78,19 +99,40 @@ class BatchTransaction:
             self._session = self._session or BatchSession(self.connection_on(db))
             return self._session
 
-    def check_not_undone(self) -> None:
-        if self._connection and self._connection.undone_by:
-            raise self._connection.undone_by
+    def lock_first(self) -> None:
+        if self._locks and self._locks.writes:
+            self._guard.lock_first(self.connection_on(self._locks.db))
 
-    def finish_writes(self) -> None:
-        """Flush the session, and make sure that all the handler wrote is still there."""
-        self.check_not_undone()
+    def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
+        self._guard.watch(batch, db, read_seconds, is_open=self.is_open)
+        self._is_handling = True
+        if self._connection:
+            self._connection.is_handlers = True
+
+    def finish_handling(self) -> None:
+        self._check_not_undone()
         if self._transaction and not self._transaction.is_active:
             raise RolledBack
         if self._session:
             self._session.close()
+        self._is_handling = False
         if self._connection:
-            self._connection.return_to_own_tables()
+            self._connection.take_back()
+            self._guard.check(self._connection)
+        self._guard.refuse_what_cannot_be_kept(self._connection)
+
+    def explain_failure(self, error: Exception) -> None:
+        self._check_not_undone()  # the handler may have wrapped that error
+        if self._connection and self.classify(error) in ("refusal", "other"):
+            self._connection.is_handlers = False
+            self._guard.check(None)
+
+    def _check_not_undone(self) -> None:
+        if self._connection and self._connection.undone_by:
+            raise self._connection.undone_by
+
+    def classify(self, error: BaseException) -> Fault:
+        return faults.classify(error)
 
     def commit(self) -> None:
         assert self._connection and self._transaction
@@ -98,7 +140,8 @@ class BatchTransaction:
         self._transaction.commit()
 
     def close(self) -> None:
-        """Roll back whatever is not committed, and give the connection back."""
+        if self._severed:
+            self._severed.discard_if_idle()
         if connection := self._take_connection():
             try:
                 with suppress(Exception):  # a connection that broke has rolled back anyway
@@ -110,22 +153,21 @@ class BatchTransaction:
                 self._give_place_back()
 
     def revoke(self) -> None:
-        """Roll back from another thread, while the handler's may never return."""
         if connection := self._take_connection():
+            self._severed = connection
             with suppress(Exception):
-                pooled = connection.connection
-                driver_connection = pooled.driver_connection
-                pooled.detach()  # the pool gets its place back
                 assert self._database
-                self._database.sever(driver_connection)
+                self._database.sever(connection)
             self._give_place_back()
+            # Free the socket now, unless a statement is using it. Then `close` will.
+            connection.discard_if_idle()
 
     def _take_connection(self) -> BatchConnection | None:
         with self._ending:
             connection, self._connection = self._connection, None
             self._is_over = True
         if connection:
-            connection.is_revoked = True
+            connection.is_revoked, connection.is_handlers = True, False
         return connection
 
     def _give_place_back(self) -> None:

@@ -1,8 +1,10 @@
 """An app's databases. None is opened before its first use."""
 
+import os
 import secrets
+import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
@@ -57,7 +59,7 @@ class Database:
     def connect(self) -> Connection:
         return self.connect_as(Connection)
 
-    def connect_as(self, kind: type[AnyConnection]) -> AnyConnection:
+    def connect_as(self, kind: Callable[[Engine], AnyConnection]) -> AnyConnection:
         try:
             return kind(self.engine)
         except exc.DBAPIError as error:
@@ -128,10 +130,19 @@ class Database:
         self._batch_places.release()
         self.done_writing()
 
-    def sever(self, driver_connection: Any) -> None:
+    def sever(self, connection: Connection) -> None:
         """End a transaction that another thread may be using, without waiting for that thread."""
-        sessions.sever(self.url.get_backend_name(), driver_connection)
-        if not (self.is_sqlite or self.is_postgres):
+        pooled = connection.connection
+        driver_connection: Any = pooled.driver_connection
+        pooled.detach()  # the pool gets its place back
+        if self.is_sqlite:
+            driver_connection.interrupt()
+            driver_connection.rollback()
+        elif self.is_postgres:
+            driver_connection.cancel()
+            _hang_up(driver_connection.fileno())
+        else:
+            _hang_up(driver_connection._sock.fileno())
             # MySQL goes on with a statement, and keeps its locks, when the client has gone.
             with self.reading() as other:
                 sessions.kill(other, self.tag, driver_connection.thread_id())
@@ -139,6 +150,12 @@ class Database:
     def close(self) -> None:
         if self._engine:
             self._engine.dispose()
+
+
+def _hang_up(descriptor: int) -> None:
+    """Shut the socket, which unlike closing it is safe while another thread reads from it."""
+    with socket.socket(fileno=os.dup(descriptor)) as line:
+        line.shutdown(socket.SHUT_RDWR)
 
 
 class Databases:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
 
 from sqlalchemy import exc
 
@@ -18,6 +18,13 @@ MYSQL_ROLLED_BACK = {1020, 1213}
 # connection killed.
 _MYSQL_CODES = MYSQL_ROLLED_BACK | {1040, 1053, 1180, 1205, 1317, 1684, 1927}
 _SQLITE_NAMES = ("SQLITE_BUSY", "SQLITE_LOCKED")
+
+_LOST_RACES = ("40001", "40P01", *MYSQL_ROLLED_BACK)
+
+# lost_race: a deadlock, which the next try is unlikely to meet. The other side has got through.
+# transient: a lost connection or a timeout, caused by the server or by one row.
+# refusal: the database said no to what was written, so a commit that raised this did not happen.
+Fault = Literal["lost_race", "transient", "refusal", "other"]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -50,6 +57,14 @@ def is_transient(error: BaseException) -> bool:
         or mysql_code(error.orig) in _MYSQL_CODES
         or getattr(error.orig, "sqlite_errorname", "").startswith(_SQLITE_NAMES)
     )
+
+
+def classify(error: BaseException) -> Fault:
+    if is_transient(error):
+        cause = getattr(error, "orig", None)
+        is_race = (mysql_code(cause) or getattr(cause, "sqlstate", None)) in _LOST_RACES
+        return "lost_race" if is_race else "transient"
+    return "refusal" if is_refusal(error) else "other"
 
 
 def _again(

@@ -1,7 +1,5 @@
 """Finds and ends the database sessions of a process, which all carry its tag."""
 
-import os
-import socket
 from contextlib import suppress
 from typing import Any
 
@@ -41,17 +39,3 @@ def kill(connection: Connection, tag: str, only: int | None = None) -> None:
         if only in (None, session):
             with suppress(exc.OperationalError):  # it ended by itself
                 connection.exec_driver_sql(f"KILL {int(session)}")
-
-
-def sever(dialect: str, driver_connection: Any) -> None:
-    if dialect == "sqlite":
-        driver_connection.interrupt()
-        driver_connection.rollback()
-        return
-    if dialect == "postgresql":
-        driver_connection.cancel()
-        descriptor = driver_connection.fileno()
-    else:
-        descriptor = driver_connection._sock.fileno()
-    with socket.socket(fileno=os.dup(descriptor)) as line:
-        line.shutdown(socket.SHUT_RDWR)

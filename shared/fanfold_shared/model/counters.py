@@ -1,6 +1,7 @@
 """A run's named totals. They are integers or Decimals, and add up exactly."""
 
 import decimal
+import threading
 from collections.abc import Collection, Mapping
 from decimal import Decimal
 
@@ -57,6 +58,30 @@ def check_names(names: Collection[str]) -> None:
                 f"A counter's name is text of 1 to {limits.NAME_CHARACTERS} characters, "
                 f"not {name!r:.80}."
             )
+
+
+class Tally:
+    """What one batch has added. Like the batch's writes, it goes back with a savepoint."""
+
+    def __init__(self) -> None:
+        self.counters: Counters = {}
+        self._saved: dict[str, Counters] = {}
+        self._adding = threading.Lock()  # for a handler's own threads
+
+    def add(self, name: str, amount: Amount) -> None:
+        check_amount(name, amount)
+        with self._adding:
+            is_new = name not in self.counters
+            add_to(self.counters, name, amount)
+            if is_new:
+                check_names(self.counters)
+
+    def save(self, savepoint: str) -> None:
+        self._saved[savepoint] = self.counters.copy()
+
+    def restore(self, savepoint: str) -> None:
+        with self._adding:
+            self.counters = self._saved.get(savepoint, self.counters).copy()
 
 
 class Zeroed(Counters):

@@ -24,8 +24,11 @@ class OtherShape(Exception):
     """This process's code describes another source than the one the run started on."""
 
 
-class Postponed(Exception):
-    """The shard cannot go on yet. It gives up its thread, at no cost of an attempt."""
+class Postponed(BaseException):
+    """The shard cannot go on yet. It gives up its thread, at no cost of an attempt.
+
+    It is no Exception, so that a handler's `except Exception` lets it through.
+    """
 
     def __init__(self, seconds: float, why: str) -> None:
         super().__init__(why)

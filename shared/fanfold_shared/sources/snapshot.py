@@ -1,7 +1,66 @@
-"""What a source offers so that a batch overwrites nobody."""
+"""What a source offers so that a batch overwrites nobody, and meets no row twice."""
 
-from typing import Protocol
+from collections.abc import Callable, Iterable, Sequence, Set
+from functools import partial
+from typing import Any, Protocol
+
+from pydantic_core import to_json
+from sqlalchemy import Connection
+
+# Given the names of key columns, tries the handler's INSERT and returns the keys of its rows.
+TryInsert = Callable[[Sequence[str]], list[Any]]
 
 
 class Snapshot(Protocol):
-    """Items as they were read, to tell later whether another writer has changed their rows."""
+    """Items as they were read. `count` is how many of the first ones the handler got.
+
+    Names of tables and columns are in lower case, and without their schema.
+    """
+
+    @property
+    def db(self) -> str | None: ...
+
+    @property
+    def tables(self) -> Set[str]:
+        """Those that the items were read from, with those of related ORM objects."""
+
+    def keep(self) -> None:
+        """Called before the batch's first write to one of `tables`."""
+
+    def comparisons(
+        self, count: int, changed: Set[str], *, was_read: bool, is_parent: bool
+    ) -> list[Callable[[Connection], bool]]:
+        """Queries that each say whether the rows of the `changed` tables are still as read."""
+
+    def unsaved(self, written: Set[str]) -> str | None:
+        """The class of an ORM object that the handler changed, and that nothing will save."""
+
+    def check_keys(
+        self, count: int, connection: Connection, assigned: Set[str], has_deleted: bool
+    ) -> None:
+        """Refuse a batch that has given its rows other keys."""
+
+    def check_insert(
+        self,
+        count: int,
+        connection: Connection,
+        tables: Set[str],
+        columns: Set[str] | None,
+        attempt: TryInsert,
+    ) -> None:
+        """Refuse an INSERT, which gives these columns, whose rows the run would meet."""
+
+
+def _contents(value: object) -> object:
+    return getattr(value, "__dict__", None) or repr(value)
+
+
+_as_json = partial(to_json, bytes_mode="hex", inf_nan_mode="strings", fallback=_contents)
+
+
+def fingerprints(rows: Iterable[Any]) -> list[int]:
+    """They stand for rows whose values the handler may change in place, or that are many.
+
+    Python's own hash would not do: it takes no dict, and is the same for -1 and -2.
+    """
+    return list(map(hash, map(_as_json, rows)))

@@ -1,15 +1,40 @@
 """Compares the rows that a batch has read with what the database holds now."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, lru_cache, partial
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
 
+import sqlalchemy as sa
+from sqlalchemy.sql.util import find_tables
+
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
+from fanfold_shared.sources.snapshot import TryInsert, fingerprints
+from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored, canonical
+from fanfold_shared.sources.sql.keyed import keyed
 from fanfold_shared.sources.sql.layout import Layout
-from fanfold_shared.sources.sql.selects import Column
+from fanfold_shared.sources.sql.queries import readers
+from fanfold_shared.sources.sql.selects import Column, Select
+
+if TYPE_CHECKING:
+    from fanfold_shared.sources.sql.object_snapshot import ObjectSnapshot
+
+_IMMUTABLE_TYPES = (
+    *(sa.Integer, sa.Numeric, sa.Float, sa.Boolean, sa.String, sa.LargeBinary, sa.Uuid),
+    *(sa.Date, sa.DateTime, sa.Time, sa.Interval),
+)
 
 
-@dataclass
+def can_change_in_place(column: Any) -> bool:
+    """Whether its values may be dicts or lists, as those of JSON are."""
+    kind = column.type
+    return not isinstance(kind, _IMMUTABLE_TYPES) or type(kind).__name__ == "SET"
+
+
+@dataclass(eq=False)
 class RowsSnapshot:
     db: str | None
     layout: Layout
@@ -18,4 +43,186 @@ class RowsSnapshot:
     items: Sequence[Any]
     rows: Sequence[Any]  # one for each item, with its key columns at `places`
     places: Mapping[str, int]
-    is_locked: bool  # whether the rows were read FOR UPDATE
+    is_locked: bool
+    unit_length: int = 0  # how many of the frame's columns name a row, or a keep_together group
+
+    def __post_init__(self) -> None:
+        self._objects: ObjectSnapshot | None = None
+        self._columns = list(self.layout.select.selected_columns)
+        self._values = self.items
+        if self.layout.has_objects:
+            self._set_objects_apart()
+        # Otherwise the items cannot change, and so remember by themselves what was read.
+        is_mutable = any(map(can_change_in_place, self._columns))
+        self._fingerprints = fingerprints(self._values) if is_mutable else None
+
+    def _set_objects_apart(self) -> None:
+        from fanfold_shared.sources.sql.object_snapshot import ObjectSnapshot
+
+        shown = dict(enumerate(self.layout.select.column_descriptions))
+        models = {place: each for place, each in shown.items() if isinstance(each["type"], type)}
+        others = [place for place in shown if place not in models]
+        self._columns = [shown[place]["expr"] for place in others]
+        objects = [self.items]
+        if not self.layout.is_one_model:
+            objects = [list(map(itemgetter(place), self.items)) for place in models]
+            self._values = [tuple(item[place] for place in others) for item in self.items]
+        classes = [each["type"] for each in models.values()]
+        self._objects = ObjectSnapshot(classes, objects, can_change_in_place)
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        return _tables_in(self.layout) | (self._objects.tables if self._objects else frozenset())
+
+    def keep(self) -> None:
+        if self._objects:
+            self._objects.keep()
+
+    # Other writers.
+
+    def comparisons(
+        self, count: int, changed: Set[str], *, was_read: bool, is_parent: bool
+    ) -> list[Callable[[sa.Connection], bool]]:
+        layout, comparisons = self.layout, []
+        # An outer join locks only its first side.
+        is_held = self.is_locked and not any(layout.tables.values())
+        if _tables_in(self.layout) & changed and not is_held:
+            # A parent that has been begun is finished, even if it has left the filters.
+            is_filtered = not is_parent or layout.has_totals
+            select = self._filtered(layout.select) if is_filtered else layout.unfiltered
+            if self._columns and (was_read or layout.is_grouped):
+                comparisons.append(partial(self._has_same_values, count, select))
+            elif is_filtered and (select.whereclause is not None or not self._is_one_table):
+                comparisons.append(partial(self._has_as_many, count, select))
+        if self._objects and was_read:
+            return [*comparisons, *self._objects.comparisons(count, changed, is_held)]
+        return [*comparisons]
+
+    @property
+    def _is_one_table(self) -> bool:
+        return len(self.layout.tables) == 1 and self.layout.is_lockable
+
+    def _has_same_values(self, count: int, select: Select, connection: sa.Connection) -> bool:
+        if self._objects:
+            select = select.with_only_columns(*self._columns, maintain_column_froms=True)
+        order = (key.column for key in self._keys(self.frame.columns))
+        now = connection.execute(select.where(self._matching(count)).order_by(*order))
+        if self._fingerprints is None:
+            return list(now._raw_all_tuples()) == self._values[:count]
+        return fingerprints(now._raw_all_tuples()) == self._fingerprints[:count]
+
+    def _has_as_many(self, count: int, select: Select, connection: sa.Connection) -> bool:
+        rows = selects.without_columns(select).where(self._matching(count)).subquery()
+        return connection.scalar(sa.select(sa.func.count()).select_from(rows)) == count
+
+    def unsaved(self, written: Set[str]) -> str | None:
+        return self._objects.unsaved(written) if self._objects else None
+
+    # The handler's own writes.
+
+    def check_keys(
+        self, count: int, connection: sa.Connection, assigned: Set[str], has_deleted: bool
+    ) -> None:
+        layout, columns = self.layout, self.frame.columns
+        at_risk = [name for name in columns if layout.key(name).stored.name.lower() in assigned]
+        if set(at_risk) & set(layout.unique) and not has_deleted:
+            everything = layout.unfiltered
+            if not self._has_as_many(count, everything, connection):
+                raise UsageError(
+                    f"The handler changed {', '.join(set(at_risk) & set(layout.unique))}, the key "
+                    "by which its source is walked, so the run would meet those rows again. Put "
+                    "the new values in another column, or copy the keys to a table and walk that."
+                )
+        if moving := [name for name in at_risk if name not in layout.unique]:
+            query = self._filtered(layout.bare).where(self._matching(count))
+            if not self._keys_of(query, columns, connection) <= self._read_keys(count, columns):
+                raise UsageError(
+                    f"The handler changed {', '.join(moving)}, by which its source is walked, so "
+                    "the run would meet those rows again. Take it out of by= or keep_together=, "
+                    "and start a new run. The work is spread as evenly without by=."
+                )
+
+    def check_insert(
+        self,
+        count: int,
+        connection: sa.Connection,
+        tables: Set[str],
+        columns: Set[str] | None,
+        attempt: TryInsert,
+    ) -> None:
+        layout = self.layout
+        capped = layout.key(layout.unique[0])
+        for table in layout.keyed_tables:
+            names = layout.own_keys.get(table, ())
+            if not names or not any(_table_of(key) in tables for key in self._keys(names)):
+                continue
+            is_numbered = capped.reflected.autoincrement is True and capped.column.table is table
+            if is_numbered and columns is not None and capped.stored.name.lower() not in columns:
+                continue  # the database numbers the new rows, past the source's end
+            if self._would_meet(count, self._keys(names), connection, attempt):
+                raise UsageError(
+                    f"The handler inserts rows into {_table_of(capped)} that are in its own "
+                    "source, so the run would meet them too. Leave them out with where=, as in "
+                    "where=table.c.created_at < ctx.scheduled_for, or write to another table."
+                )
+
+    def _would_meet(
+        self, count: int, own_key: list[KeyColumn], connection: sa.Connection, attempt: TryInsert
+    ) -> bool:
+        layout, unit = self.layout, self.frame.columns[: self.unit_length or None]
+        if not connection.dialect.insert_returning:
+            return True
+        with connection.begin_nested() as savepoint:
+            written = attempt([key.stored.name for key in own_key])
+            if not written:
+                savepoint.rollback()
+                return False
+            columns = [as_stored(key.column) for key in own_key]
+            rows = self._filtered(selects.ungrouped(layout.bare))
+            rows = rows.where(keyed(own_key, columns, list(zip(*written, strict=True))))
+            if self.frame.end is not None:
+                capped = layout.key(layout.unique[0])
+                end = sa.bindparam(None, capped.bound(self.frame.end), AS_STORED)
+                rows = rows.where(as_stored(capped.column) <= end)
+            met = self._keys_of(rows, unit, connection)
+            savepoint.rollback()
+        # A row that joins one of the batch's own groups is behind the cursor once this commits.
+        met -= self._read_keys(count, unit)
+        # An upsert also returns the rows that were there before.
+        return bool(met and met - self._keys_of(rows, unit, connection))
+
+    # Their common parts.
+
+    def _keys(self, names: Sequence[str]) -> list[KeyColumn]:
+        return list(map(self.layout.key, names))
+
+    def _filtered(self, select: Select) -> Select:
+        return select if self.where is None else select.where(self.where)
+
+    def _matching(self, count: int) -> sa.ColumnElement[bool]:
+        keys, rows = self._keys(self.layout.unique), self.rows[:count]
+        values = [list(map(itemgetter(self.places[key.name]), rows)) for key in keys]
+        return keyed(keys, [as_stored(key.column) for key in keys], values)
+
+    def _read_keys(self, count: int, names: Sequence[str]) -> set[tuple[Any, ...]]:
+        places = [self.places[name] for name in names]
+        return {tuple(canonical(row[place]) for place in places) for row in self.rows[:count]}
+
+    def _keys_of(
+        self, rows: Select, names: Sequence[str], connection: sa.Connection
+    ) -> set[tuple[Any, ...]]:
+        found = connection.execute(rows.add_columns(*readers(self._keys(names))))
+        return {tuple(map(canonical, row[1:])) for row in found}
+
+
+def _table_of(key: KeyColumn) -> str:
+    return str(key.facts.table.name).lower()
+
+
+@lru_cache(256)
+def _tables_in(layout: Layout) -> frozenset[str]:
+    """The tables that the items come from, those of subqueries included."""
+    found = find_tables(layout.select, check_columns=True)
+    stored = (table for table in found if isinstance(table, sa.TableClause))
+    inner = (each for table in layout.tables for each in find_tables(table))
+    return frozenset(str(table.name).lower() for table in (*stored, *inner))

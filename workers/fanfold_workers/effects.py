@@ -1,0 +1,95 @@
+"""Which tables a statement really reaches, through views, triggers, cascades and functions."""
+
+import threading
+from collections.abc import Iterable, Set
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
+from fanfold_shared.db import indirection
+from fanfold_shared.db.indirection import Indirection
+from fanfold_shared.model.errors import UsageError
+from fanfold_workers import statements
+from fanfold_workers.statements import Statement
+
+ANY_TABLE = "*"  # among the changed tables, after SQL whose effect cannot be read
+
+
+class Effect(NamedTuple):
+    changes: frozenset[str]  # the tables whose rows it may update or delete
+    assigns: frozenset[str]  # the columns that it may set
+    is_repeatable: bool  # it calls no function that may write, wait or take a lock
+
+
+class Effects:
+    """Asks the database about each name once. A run has one, so a new run sees a new trigger."""
+
+    def __init__(self) -> None:
+        self._behind: dict[tuple[object, str], list[Indirection]] = {}
+        self._asking = threading.Lock()
+
+    def of(self, statement: Statement, connection: Connection) -> Effect:
+        changes: set[str] = set()
+        assigns, is_repeatable = set(statement.assigns), True
+        followed: set[Indirection] = set()
+        waiting = [statement]
+        while waiting:
+            each = waiting.pop()
+            changes |= each.changes | ({ANY_TABLE} if each.is_call else set())
+            written = each.changes | each.inserts
+            for behind in self._look_up(written | each.functions, each, connection) - followed:
+                inner = statements.parse(behind.sql or "CALL", connection.dialect.name)
+                if behind.kind == "no_rollback" and behind.name in written:
+                    raise _cannot_roll_back(behind)
+                if behind.kind == "view" and behind.name in each.changes:
+                    waiting.append(each._replace(changes=inner.names))
+                elif _is_run_by(each, behind):
+                    waiting.append(inner._replace(is_call=bool({"execute", "call"} & inner.names)))
+                    assigns |= inner.names
+                    is_repeatable &= behind.kind != "function"
+                else:
+                    continue
+                followed.add(behind)
+        return Effect(frozenset(changes), frozenset(assigns), is_repeatable)
+
+    def tables_behind(self, read: Statement, connection: Connection) -> frozenset[str]:
+        """The names in a statement, with those in the views that it reads."""
+        names = set(new := read.names)
+        while views := [
+            each for each in self._look_up(new, read, connection) if each.kind == "view"
+        ]:
+            inner = [statements.parse(each.sql or "", connection.dialect.name) for each in views]
+            read = read._replace(spellings=frozenset().union(*(each.spellings for each in inner)))
+            new = frozenset().union(*(each.names or {ANY_TABLE} for each in inner)) - names
+            names |= new
+        return frozenset(names)
+
+    def _look_up(
+        self, names: Set[str], statement: Statement, connection: Connection
+    ) -> set[Indirection]:
+        engine = connection.engine
+        with self._asking:
+            if unknown := {name for name in names if (engine, name) not in self._behind}:
+                found = indirection.look_up(connection, _as_spelt(unknown, statement.spellings))
+                for name in unknown:
+                    self._behind[engine, name] = [each for each in found if each.name == name]
+            return {each for name in names for each in self._behind[engine, name]}
+
+
+def _as_spelt(names: Set[str], spellings: Iterable[str]) -> set[str]:
+    return {*names, *(each for each in spellings if each.lower() in names)}
+
+
+def _is_run_by(statement: Statement, behind: Indirection) -> bool:
+    if behind.kind == "function":
+        return behind.name in statement.functions
+    if behind.kind == "cascade":
+        return statement.deletes and behind.name in statement.changes
+    return behind.kind == "trigger" and behind.name in statement.changes | statement.inserts
+
+
+def _cannot_roll_back(table: Indirection) -> UsageError:
+    return UsageError(
+        f"The table {table.name} is stored by {table.sql}, which cannot roll back, so a batch that "
+        f"is done again would write twice. Run: ALTER TABLE {table.name} ENGINE=InnoDB"
+    )

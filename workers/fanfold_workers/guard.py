@@ -1,0 +1,310 @@
+"""Makes sure that a row which a batch changes is the row as the handler saw it.
+
+Reading takes no locks. Just before the commit, every read of a table that the batch has changed
+is repeated on another connection, which sees what others have committed and nothing of this batch.
+The batch holds the locks of the rows that it changed. So if the answers are the same, nobody got
+between its reads and its writes, and nobody can before the commit.
+
+If they differ, the batch is done again with its reads locked. If that conflicts too, as a sum or
+an outer join can, the next try begins by locking the rows that this one wrote.
+"""
+
+import time
+from collections.abc import Sequence, Set
+from functools import partial
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection
+
+from fanfold_shared.db import identity
+from fanfold_shared.db.database import Database, Databases
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.snapshot import Snapshot, fingerprints
+from fanfold_workers import reads, statements
+from fanfold_workers.batch import BatchControl
+from fanfold_workers.effects import ANY_TABLE, Effects
+from fanfold_workers.reads import Comparison, Read, RecordingCursor
+from fanfold_workers.statements import Statement
+
+# A plain job may make millions of statements. Past these counts, a change to a table that was
+# read is taken for a conflict, and a further try has no list of rows to lock first.
+_MOST_READS = 100_000
+_MOST_WRITES = 10_000
+
+
+class Write(NamedTuple):
+    sql: str
+    parameter_sets: Sequence[Any]
+
+
+class Locks(NamedTuple):
+    """What a try locks, after a conflict."""
+
+    db: str | None
+    tables: frozenset[str]  # rows of these are locked as they are read
+    has_source: bool  # whether the source's table is among them
+    writes: Sequence[Write] = ()  # the rows of these are locked before anything is read
+
+
+class Conflict(Exception):
+    """Another writer changed what the batch had read."""
+
+    def __init__(self, locks: Locks) -> None:
+        super().__init__(
+            "Other writers keep changing what the handler reads, before it can commit. Read it "
+            "with lock=True or FOR UPDATE, or read only the rows that the handler changes."
+        )
+        self.locks = locks
+
+
+class Guard:
+    """Watches one try at one batch. `before` and `after` are called around each statement."""
+
+    def __init__(self, databases: Databases, effects: Effects, locks: Locks | None) -> None:
+        self._databases = databases
+        self._effects = effects
+        self._locks = locks
+        self._batch: BatchControl | None = None
+        self._db: str | None = None
+        self._items: Snapshot | None = None
+        self._parents: list[Snapshot] = []
+        self._reads: list[Read] = []
+        self._unrecorded: set[str] = set()  # tables read by queries that cannot be repeated
+        self._settings: tuple[tuple[str, Any], ...] = ()
+        self._read_seconds = 0.0
+        self._statement_began = 0.0
+        self._changes: list[frozenset[str]] = []  # the tables of each statement that changed any
+        self._changed: set[str] = set()
+        self._inserted: set[str] = set()
+        self._assigned: set[str] = set()
+        self._private: set[str] = set()  # tables that no other connection can read
+        self._has_deleted = False
+        self._was_read_under_lock = False  # SQLite's one write lock
+        self._writes: list[Write] = []
+        self._held: set[int] | None = None  # the rows locked first, while no other is changed
+        self._rows_to_change = 0
+
+    def lock_first(self, connection: Connection) -> None:
+        assert self._locks
+        if self._locks.writes and connection.dialect.name != "sqlite":
+            locked = [_lock(connection, write) or [] for write in self._locks.writes]
+            self._held = {row for rows in locked for row in rows}
+
+    def watch(
+        self, batch: BatchControl, db: str | None, read_seconds: float, *, is_open: bool
+    ) -> None:
+        """Called between the read of the page and the handler, which writes to `db`."""
+        self._was_read_under_lock = is_open and self._databases[db].is_sqlite
+        self._batch, self._db, self._read_seconds = batch, db, read_seconds
+        self._items, self._parents = batch.page.snapshot(), batch.page.parent_snapshots()
+
+    @property
+    def _database(self) -> Database:
+        return self._databases[self._db]
+
+    @property
+    def _snapshots(self) -> list[Snapshot]:
+        return [*self._parents, self._items] if self._items else self._parents
+
+    def _snapshots_here(self) -> list[Snapshot]:
+        """Those from the database that the batch writes to, or from a replica of it."""
+        databases, here = self._databases, self._database
+        return [each for each in self._snapshots if identity.is_copy(databases[each.db], here)]
+
+    @property
+    def has_changed_parents(self) -> bool:
+        return any(_meet(each.tables, self._changed) for each in self._parents)
+
+    # Each statement of the handler.
+
+    def before(self, connection: Connection, statement: Statement, write: Write) -> str:
+        """Returns the SQL to run, which may have been made to lock."""
+        self._statement_began = time.monotonic()
+        if statement.takes_whole_table:
+            self._private |= statement.names
+        if statement.changes or statement.inserts or statement.is_call or statement.functions:
+            self._before_writing(connection, statement, write)
+        if not self._locks_as_it_reads(statement, connection):
+            return write.sql
+        return f"{write.sql}\nFOR {'NO KEY ' * self._database.is_postgres}UPDATE"
+
+    def _before_writing(self, connection: Connection, statement: Statement, write: Write) -> None:
+        if statement.is_read and not (self._snapshots or self._reads):
+            return
+        effect = self._effects.of(statement, connection)
+        self._inserted |= statement.inserts
+        if statement.inserts and self._batch:
+            self._check_insert(connection, statement, write, self._batch.rows_taken())
+        if not effect.changes:
+            return
+        for snapshot in self._snapshots:
+            if _meet(snapshot.tables, effect.changes):
+                snapshot.keep()
+        if not self._changes or self._changes[-1] != effect.changes or self._has_read_since():
+            self._changes.append(effect.changes)
+        self._changed |= effect.changes
+        self._assigned |= effect.assigns
+        self._has_deleted |= statement.deletes
+        if len(self._writes) < _MOST_WRITES:
+            self._writes.append(write)
+        if self._held is not None:
+            rows = _lock(connection, write) if effect.changes == statement.changes else None
+            self._held = None if rows is None or not self._held.issuperset(rows) else self._held
+            self._rows_to_change = len(rows or ())
+
+    def _has_read_since(self) -> bool:
+        return bool(self._reads) and self._reads[-1].changes_before == len(self._changes)
+
+    def _check_insert(
+        self, connection: Connection, statement: Statement, write: Write, count: int
+    ) -> None:
+        attempt = partial(_try_insert, connection, write)
+        for snapshot in self._snapshots:
+            if snapshot.tables & statement.inserts and snapshot in self._snapshots_here():
+                snapshot.check_insert(
+                    count, connection, statement.inserts, statement.insert_columns, attempt
+                )
+
+    def _locks_as_it_reads(self, statement: Statement, connection: Connection) -> bool:
+        """Rows of a table that the batch is known to change are simply locked."""
+        tables = self._changed | self._locks.tables if self._locks else self._changed
+        if not (statement.is_plain_read and statement.names & tables) or self._database.is_sqlite:
+            return False
+        return self._effects.tables_behind(statement, connection) == statement.names
+
+    def after(
+        self, connection: Connection, statement: Statement, write: Write, context: Any
+    ) -> None:
+        [parameters, *_] = write.parameter_sets
+        if statement.changes and context.cursor.rowcount > self._rows_to_change:
+            self._held = None  # a row came to match just after the lock
+        if statement.is_setting:
+            self._settings = (*self._settings[-100:], (write.sql, parameters))
+        # On SQLite the batch has held the one write lock since before its first statement.
+        if not statement.is_read or self._database.is_sqlite or "from" not in statement.names:
+            return
+        if self._locks_as_it_reads(statement, connection):
+            return
+        is_repeatable = self._effects.of(statement, connection).is_repeatable
+        if len(self._reads) >= _MOST_READS or not is_repeatable:
+            self._unrecorded |= statement.names
+            return
+        seconds = time.monotonic() - self._statement_began
+        read = Read(statement, write.sql, parameters, self._settings, len(self._changes), seconds)
+        self._reads.append(read)
+        own_rows = self._changed | self._inserted if self._locks else self._changed
+        if statement.names & own_rows and not statement.names & self._private:
+            # Its answer has the batch's own writes in it, which the other connection cannot see.
+            read.is_whole = True
+            if not reads.hold_outside(self._database, [read.take_from], seconds):
+                self._unrecorded |= statement.names
+        else:
+            context.cursor = RecordingCursor(context.cursor, read)
+
+    def note_unseen_sql(self) -> None:
+        """The handler has taken the driver's own connection, on which it may run anything."""
+        for snapshot in self._snapshots:
+            snapshot.keep()
+        self._changes.append(frozenset([ANY_TABLE]))
+        self._changed.add(ANY_TABLE)
+        self._held = None
+
+    # Before the commit.
+
+    def check(self, connection: Connection | None) -> None:
+        """Raise Conflict unless the batch has changed only rows that are as it read them.
+
+        After an error the batch's own connection is of no use, and views are not looked into.
+        """
+        if not self._changed or self._held is not None:
+            return
+        changed = {each: self._changed_in(each, connection) for each in self._snapshots_here()}
+        comparisons = [each for pair in changed.items() for each in self._comparisons_of(*pair)]
+        is_hidden = any(self._private & tables for tables in changed.values()) and comparisons
+        repeated = [read for read in self._reads if self._is_overwritten(read, connection)]
+        comparisons += (read.gives_the_same for read in repeated)
+        seconds = self._read_seconds + sum(read.seconds for read in repeated)
+        if (
+            is_hidden
+            or self._unrecorded & self._changed
+            or (comparisons and not reads.hold_outside(self._database, comparisons, seconds))
+        ):
+            has_source = self._items in changed and bool(changed[self._items])
+            writes = self._writes if self._locks or not has_source else ()
+            raise Conflict(Locks(self._db, frozenset(self._changed), has_source, writes))
+
+    def _changed_in(self, snapshot: Snapshot, connection: Connection | None) -> set[str]:
+        """Those of its tables and views whose rows the batch may have changed."""
+        named = {each: statements.parse(f'"{each}"', "") for each in snapshot.tables}
+        return {
+            table
+            for table, statement in named.items()
+            if table in self._changed or _meet(self._behind(statement, connection), self._changed)
+        }
+
+    def _comparisons_of(self, snapshot: Snapshot, changed: set[str]) -> list[Comparison]:
+        assert self._batch
+        if snapshot is self._items:
+            if self._was_read_under_lock:
+                return []
+            count, was_read = self._batch.rows_taken(), self._batch.was_read
+            return snapshot.comparisons(count, changed, was_read=was_read, is_parent=False)
+        was_read = self._batch.were_parents_read
+        return snapshot.comparisons(1, changed, was_read=was_read, is_parent=True)
+
+    def _is_overwritten(self, read: Read, connection: Connection | None) -> bool:
+        """Whether the batch went on to change a table that this query had read."""
+        later = frozenset().union(*set(self._changes[read.changes_before :]))
+        if not later or read.statement.names & self._private:
+            return False
+        return _meet(self._behind(read.statement, connection), later)
+
+    def _behind(self, read: Statement, connection: Connection | None) -> frozenset[str]:
+        return self._effects.tables_behind(read, connection) if connection else read.names
+
+    def refuse_what_cannot_be_kept(self, connection: Connection | None) -> None:
+        assert self._batch
+        written = self._changed | self._inserted
+        for snapshot in self._snapshots:
+            is_items = snapshot is self._items
+            if model := snapshot.unsaved(written if is_items else set()):
+                raise _unsaved(model, is_parent=not is_items)
+            is_changed = snapshot.tables & self._changed and snapshot in self._snapshots_here()
+            if connection and is_changed:
+                count = self._batch.rows if is_items else 1
+                snapshot.check_keys(count, connection, self._assigned, self._has_deleted)
+
+
+def _meet(read: Set[str], changed: Set[str]) -> bool:
+    return bool(changed) and bool(ANY_TABLE in changed or ANY_TABLE in read or read & changed)
+
+
+def _lock(connection: Connection, write: Write) -> list[int] | None:
+    """Lock the rows that a write would change. None if its SQL does not show which they are."""
+    if not (locking := statements.as_locking_read(write.sql, connection.dialect.name)):
+        return None
+    (sql, left_out), rows = locking, []
+    for each in write.parameter_sets:
+        given = each[left_out:] if isinstance(each, tuple | list) else each
+        with connection.exec_driver_sql(sql, given) as result:
+            rows += fingerprints(result.cursor.fetchall())
+    return rows
+
+
+def _try_insert(connection: Connection, write: Write, key: Sequence[str]) -> list[Any]:
+    columns = ", ".join(map(connection.dialect.identifier_preparer.quote, key))
+    sql = f"{statements.without_returning(write.sql, connection.dialect.name)}\nRETURNING {columns}"
+    return [row for each in write.parameter_sets for row in connection.exec_driver_sql(sql, each)]
+
+
+def _unsaved(model: str, *, is_parent: bool) -> UsageError:
+    if is_parent:
+        return UsageError(
+            f"The handler changed a {model} of ctx.parents. Many batches share it, and none saves "
+            "it. Write to its row with an UPDATE through ctx.db."
+        )
+    return UsageError(
+        f"The handler changed an object of {model} that was read from another database than the "
+        "job writes to, so the change would not be saved. Read from the database in writes_to=, "
+        "or write with an UPDATE through ctx.db."
+    )

@@ -1,0 +1,95 @@
+"""Records what a handler's own queries gave, and repeats them on another connection."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection
+
+from fanfold_shared.db.database import Database
+from fanfold_shared.runtime.loop import in_background
+from fanfold_shared.sources.snapshot import fingerprints
+from fanfold_workers.statements import Statement
+
+Comparison = Callable[[Connection], bool]
+
+# The other connection can be waiting for this batch itself: behind a migration that waits for the
+# batch's locks, or in a PgBouncer whose connections are all held by batches.
+_PATIENCE_SECONDS = 2.0
+_PATIENCE_FACTOR = 4  # times as long as the reads took at first
+_ROWS_A_FETCH = 10_000
+
+
+@dataclass
+class Read:
+    """One query. It keeps a sum of its rows' fingerprints, so any number of rows will fit."""
+
+    statement: Statement
+    sql: str
+    parameters: Any
+    settings: Sequence[tuple[str, Any]]  # the SET and USE statements that came before it
+    changes_before: int  # how many of the batch's changes
+    seconds: float = 0.0
+    rows: int = 0
+    total: int = 0
+    is_whole: bool = False  # the handler has seen that no more rows follow
+
+    def add(self, rows: Sequence[Any]) -> None:
+        self.rows += len(rows)
+        self.total += sum(fingerprints(rows))
+
+    def take_from(self, connection: Connection, most: int | None = None) -> bool:
+        """Run it on this connection, and record the answer as if the handler had got that."""
+        self.rows = self.total = 0
+        for sql, parameters in self.settings:
+            connection.exec_driver_sql(sql, parameters)
+        with connection.exec_driver_sql(self.sql, self.parameters) as result:
+            cursor = result.cursor
+            while rows := cursor.fetchmany(_ROWS_A_FETCH):
+                self.add(rows if most is None else rows[: most - self.rows])
+        if self.settings and connection.dialect.name != "postgresql":
+            connection.detach()  # where a rollback does not undo them
+        return True
+
+    def gives_the_same(self, connection: Connection) -> bool:
+        now = Read(self.statement, self.sql, self.parameters, self.settings, 0)
+        now.take_from(connection, None if self.is_whole else self.rows)
+        return (now.rows, now.total) == (self.rows, self.total)
+
+
+class RecordingCursor:
+    """Stands in for the driver's cursor, so that only rows which the handler gets are recorded."""
+
+    def __init__(self, cursor: Any, read: Read) -> None:
+        self._cursor, self._read = cursor, read
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def fetchone(self) -> Any:
+        return next(iter(self.fetchmany(1)), None)
+
+    def fetchmany(self, *size: int) -> Sequence[Any]:
+        rows: Sequence[Any] = self._cursor.fetchmany(*size)
+        self._read.add(rows)
+        self._read.is_whole = not rows
+        return rows
+
+    def fetchall(self) -> Sequence[Any]:
+        rows: Sequence[Any] = self._cursor.fetchall()
+        self._read.add(rows)
+        self._read.is_whole = True
+        return rows
+
+
+def hold_outside(database: Database, comparisons: Sequence[Comparison], seconds: float) -> bool:
+    """Whether all are true for another connection. One that fails or has no answer is not."""
+
+    def compare() -> bool:
+        with database.connect() as connection:
+            return all(each(connection) for each in comparisons)
+
+    answer = in_background(compare, "guard")
+    wait([answer], _PATIENCE_SECONDS + _PATIENCE_FACTOR * seconds)
+    return answer.done() and not answer.exception() and answer.result()
