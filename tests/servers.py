@@ -110,4 +110,4 @@ def delete_queues(broker_url, namespace, queues=("default",)):
         channel = connection.channel()
         for lane in ("plan", *(f"work.{queue}" for queue in queues)):
             channel.queue_delete(f"{namespace}.{lane}")
-        channel.exchange_delete(f"{namespace}.nudges")
+        channel.exchange_delete(f"{namespace}.notifications")

@@ -1,18 +1,15 @@
 """Settles the runs that are due, and takes shards back from dead processes. Safe to repeat."""
 
 import logging
-import threading
 import time
 
 import psutil
-from sqlalchemy import exc
 
 from fanfold_shared.db import sessions
-from fanfold_shared.db.database import Database
-from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.runtime.node import RENEW_SECONDS, Node
-from fanfold_shared.store import leases
+from fanfold_shared.runtime.upkeep import end_sessions
+from fanfold_shared.store import evictions, leases
 from fanfold_shared.store.core import LEASE_SECONDS
 from fanfold_shared.store.work import settle, traffic
 
@@ -24,7 +21,6 @@ _STRANGERS_SECONDS = 1.0
 _LONGEST_WAIT = 0.5
 _SHORTEST_WAIT = 0.01
 _RUNS_PER_PASS = 100
-_EVICTION_PAUSES = (1, 2, 5, 10, 30, 0)
 _LOCKED_WAIT = 0.05  # before a job that was locked is tried again
 _BROKEN_RUN_SECONDS = 10.0
 
@@ -50,19 +46,14 @@ class Sweeper:
             return False
         for member in members:
             if member.silence > DEAD_SECONDS and self._is_dead(member):
-                if member.tag != self._store.database.tag:
-                    self._evict(member.tag)
+                self._evict(member.id, member.tag)
                 self._dead.add(member.id)
         return bool(self._dead)
 
-    def _evict(self, tag: str) -> None:
-        own, *others = self._node.deployment.databases.distinct()
-        try:
-            _end_sessions(own, tag)
-        except exc.ProgrammingError as error:  # its shards can be taken back all the same
-            log.warning("May not end a dead process's sessions: %s", in_words(error))
-        for database in others:  # each on a thread, as it may be down
-            threading.Thread(target=_keep_trying, args=(database, tag), daemon=True).start()
+    def _evict(self, node: str, tag: str) -> None:
+        end_sessions(self._node.deployment.databases, tag)
+        if node not in self._dead and not self._store.database.is_sqlite:
+            evictions.record(self._store, tag)
 
     def _is_dead(self, member: leases.Silence) -> bool:
         expired = bool(member.silence > LEASE_SECONDS)
@@ -85,9 +76,10 @@ class Sweeper:
     def sweep(self) -> float:
         """One pass. Returns the seconds until the next is needed."""
         while self._dead:
-            node = self._dead.pop()
+            node = next(iter(self._dead.copy()))
             if taken := leases.bury(self._store, node, DEAD_SECONDS):
                 log.warning("Took back %d shards from %s, which died or froze", taken, node)
+            self._dead.discard(node)
         if time.monotonic() >= self._strangers_at:
             self._strangers_at = time.monotonic() + _STRANGERS_SECONDS
             self._find_strangers()
@@ -124,18 +116,3 @@ class Sweeper:
         strangers = {group.owner for group in running if group.owner} - self._members
         self._dead |= strangers & self._strangers  # one sighting may be of a node that just joined
         self._strangers = strangers
-
-
-def _end_sessions(database: Database, tag: str) -> None:
-    if not database.is_sqlite:
-        with database.reading() as connection:
-            sessions.end_all(connection, tag)
-
-
-def _keep_trying(database: Database, tag: str) -> None:
-    for pause in _EVICTION_PAUSES:
-        try:
-            return _end_sessions(database, tag)
-        except Exception as error:
-            log.warning("Could not end a dead process's sessions: %s", in_words(error))
-            time.sleep(pause)

@@ -10,11 +10,12 @@ from fanfold_dispatcher.planner import Planner
 from fanfold_shared.model import lanes
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.jobs import Job
-from fanfold_shared.runtime.consumer import Consumer, LostClaims
+from fanfold_shared.runtime.consumer import Consumer
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRuns
+from fanfold_shared.runtime.upkeep import Upkeep
 from fanfold_workers.worker import Worker
 
 log = logging.getLogger("fanfold")
@@ -35,7 +36,7 @@ class Process:
         store = deployment.open_store(with_broker=with_broker)
         store.has_lease = True
         self.node = Node(deployment, store, deployment.jobs if jobs is None else jobs)
-        self.loops: list[Loop] = [LostClaims(self.node).loop]
+        self.loops: list[Loop] = [Upkeep(self.node).loop]
         self._runs = OpenRuns(self.node)
         self._consumers: list[Consumer] = []
         self._worker: Worker | None = None

@@ -2,8 +2,11 @@
 
 import httpx
 import pytest
+import sqlalchemy as sa
 
+from fanfold import RetryAfter, Rows
 from tests.own_servers import free_ports
+from tests.pipeline import bank
 from tests.proxy import Proxy
 from tests.waiting import wait_until
 
@@ -51,3 +54,30 @@ def test_every_role_rides_out_the_database_and_the_broker(make_site, database_ur
         assert all(member.exit_code is None for member in site.fleet.members)
         for member in site.fleet.members:
             assert "Traceback" not in member.output()
+
+
+@pytest.mark.parametrize("ledger", ["sqlite", "mariadb"])
+def test_a_database_that_went_back_in_time_fails_the_run(
+    new_database, make_app, start_fleet, ledger
+):
+    app = make_app(new_database("postgres"), databases={"ledger": new_database(ledger)})
+    bank.fill(app.engine("ledger"), 100)
+
+    @app.job(over=Rows(bank.holdings, db="ledger"), batch_size=5, concurrency=1)
+    def accrue(batch, ctx):
+        if ctx.db.scalar(sa.text("SELECT SUM(touched) FROM holdings")) >= 10:
+            raise RetryAfter(0.05)
+        bank.touch(batch, ctx)
+
+    process = start_fleet(app, threads=1)
+    run = app.trigger("accrue")
+    wait_until(lambda: run.refresh().items_done >= 10)
+    run.pause()
+    wait_until(lambda: not process.node.held)
+    with app.engine("ledger").begin() as restore:
+        restore.execute(bank.holdings.update().values(touched=0))
+        restore.exec_driver_sql("DELETE FROM fanfold_receipts")
+    run.resume()
+    wait_until(lambda: run.refresh().state == "failed" or 1 in bank.touches(app.engine("ledger")))
+    assert bank.touches(app.engine("ledger")) == {0: 100}
+    assert "has lost commits" in run.error

@@ -2,9 +2,12 @@
 
 import signal
 import time
+import uuid
 
 import pytest
+import sqlalchemy as sa
 
+from tests import servers
 from tests.faults.site import LEASE_SECONDS
 from tests.pipeline import bank
 from tests.waiting import wait_until
@@ -23,7 +26,7 @@ def test_a_handler_outlasts_five_leases_and_the_brokers_timeouts(
     assert {run.wait(60).state for run in runs} == {"succeeded"}
     assert sorted(site.recorded("calls")) == [run.id for run in runs]
     assert bank.noted(site.ledger) == sorted(str(run.id) for run in runs)
-    site.assert_exact(site.touch())  # the slots still get doorbells
+    site.assert_exact(site.touch())  # the threads still get messages
 
 
 @pytest.mark.parametrize(("kind", "ledger"), [("mariadb", None), ("postgres", "postgres")])
@@ -32,7 +35,7 @@ def test_a_worker_freezes_with_rows_locked(make_site, new_database, database_url
     with site.ledger.begin() as connection:
         connection.execute(bank.notes.insert(), {"note": "hot"})
     workers = site.start(workers=2, threads=1)
-    # Every other slot then waits for the frozen worker's lock, and none is free to take over.
+    # Every other thread then waits for the frozen worker's lock, and none is free to take over.
     run = site.touch(hold_at=1, locks_notes=True, row_seconds=0.002)
     frozen = site.holder()
     frozen.signal(signal.SIGSTOP)
@@ -46,6 +49,38 @@ def test_a_worker_freezes_with_rows_locked(make_site, new_database, database_url
     again = site.touch().wait(30)
     assert again.state == "succeeded"
     assert bank.touches(site.ledger) == {2: site.rows}
+
+
+@pytest.fixture
+def another_user(kind, database_url):
+    """The URL of a user who may use the tables, but not see or end others' sessions."""
+    name, url = f"fanfold_{uuid.uuid4().hex[:12]}", sa.make_url(database_url)
+    if kind == "postgres":
+        make = [
+            f"CREATE ROLE {name} LOGIN PASSWORD 'x' IN ROLE pg_read_all_data, pg_write_all_data"
+        ]
+    else:
+        make = [f"CREATE USER {name} IDENTIFIED BY 'x'", f"GRANT ALL ON {url.database}.* TO {name}"]
+    admin = sa.create_engine(
+        servers.require(kind), isolation_level="AUTOCOMMIT", poolclass=sa.NullPool
+    )
+    with admin.connect() as connection:
+        for statement in make:
+            connection.exec_driver_sql(statement)
+        yield url.set(username=name, password="x").render_as_string(hide_password=False)
+        connection.exec_driver_sql(f"DROP USER {name}")
+
+
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_workers_end_the_sessions_that_the_ticker_may_not(another_user, make_site, database_url):
+    site = make_site(database_url, rows=20)
+    ticker = site.fleet.start("ticker", FANFOLD_DATABASE_URL=another_user)
+    site.fleet.start("planner", FANFOLD_DATABASE_URL=another_user)
+    site.start(workers=2, threads=1, dispatchers=False)
+    site.wait_until_joined(ticker)
+    run = site.touch(hold_at=1)
+    site.holder().signal(signal.SIGSTOP)
+    site.assert_exact(run, timeout=20)
 
 
 def test_only_the_row_that_kills_its_process_is_set_aside(make_site, new_database):

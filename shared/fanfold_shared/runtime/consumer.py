@@ -13,10 +13,9 @@ from fanfold_shared.model.error_text import in_words, report_of
 from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.states import ShardWait
-from fanfold_shared.runtime.loop import RETRY_SECONDS, Loop, is_expected
+from fanfold_shared.runtime.loop import RETRY_SECONDS, is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.window import WindowNotClosed
-from fanfold_shared.store import leases
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.work import claiming, settle, shards, traffic
@@ -124,7 +123,7 @@ class Consumer:
                 while claim:
                     claim = self._hold(claim)
             except Exception as error:
-                # A poll finds it again, or `LostClaims` gives it back if it was claimed.
+                # A poll finds it again, or `Upkeep` gives it back if it was claimed.
                 trace = not is_expected(error)
                 log.warning(
                     "Left shard %d for later: %s", shard_id, in_words(error), exc_info=trace
@@ -190,25 +189,6 @@ class Consumer:
             job = node.jobs.get(claim.row.job)
             retry = job.options.retry if job else Retry()
             leave(node, claim, lambda change, _: _fail(change, claim, error, retry))
-
-
-class LostClaims:
-    """A claim whose reply was lost leaves a shard running here that no thread knows of."""
-
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._unknown: set[tuple[int, int]] = set()
-        self.loop = Loop("check for lost claims", self._give_back)
-
-    def _give_back(self) -> float:
-        node = self._node
-        if node.lanes and node.joined.is_set():
-            unknown = leases.owned_by(node.store, node.id) - node.held.copy()
-            # One sighting may be a claim whose reply is still on its way.
-            if confirmed := unknown & self._unknown:
-                leases.disown(node.store, confirmed)
-            self._unknown = unknown
-        return _POLL_SECONDS
 
 
 def _fail(change: Change, claim: Claim, error: BaseException, retry: Retry) -> None:

@@ -259,6 +259,17 @@ nodes = Table(
     **TABLE_OPTIONS,
 )
 
+# Asks every process to end the sessions that carry this tag, since only some may have the right.
+evictions = Table(
+    "fanfold_evictions",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("namespace", String(64), nullable=False),
+    Column("tag", String(32), nullable=False),
+    Column("created_at", Double, nullable=False),
+    **TABLE_OPTIONS,
+)
+
 leaders = Table(
     "fanfold_leaders",
     metadata,

@@ -1,4 +1,4 @@
-"""Gives columns of their own to states that were special values of other columns.
+"""Gives columns of their own to states that were special values of other columns, and adds a few.
 
 MySQL commits each change of a table at once, so this can be run again after a stop halfway.
 """
@@ -10,6 +10,8 @@ from alembic import op
 
 revision = "0002"
 down_revision = "0001"
+
+MYSQL_OPTIONS: dict[str, Any] = {"engine": "InnoDB", "charset": "utf8mb4", "collate": "utf8mb4_bin"}
 
 
 def _flag(name: str) -> sa.Column[Any]:
@@ -28,6 +30,20 @@ def _add(table: str, *columns: sa.Column[Any]) -> None:
 
 
 def upgrade() -> None:
+    op.create_table(
+        "fanfold_evictions",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), primary_key=True),
+        sa.Column("namespace", sa.String(length=64), nullable=False),
+        sa.Column("tag", sa.String(length=32), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        if_not_exists=True,
+        sqlite_autoincrement=True,
+        **{
+            f"{dialect}_{option}": value
+            for dialect in ("mysql", "mariadb")
+            for option, value in MYSQL_OPTIONS.items()
+        },
+    )
     _add("fanfold_jobs", _seconds("booked_rate"))
     _add(
         "fanfold_runs",
