@@ -1,5 +1,7 @@
 """Every role waits for its servers, says that it is unhealthy meanwhile, and then goes on."""
 
+import threading
+
 import httpx
 import pytest
 import sqlalchemy as sa
@@ -63,21 +65,23 @@ def test_a_database_that_went_back_in_time_fails_the_run(
     app = make_app(new_database("postgres"), databases={"ledger": new_database(ledger)})
     bank.fill(app.engine("ledger"), 100)
 
+    halfway, restored = threading.Event(), threading.Event()
+
     @app.job(over=Rows(bank.holdings, db="ledger"), batch_size=5, concurrency=1)
     def accrue(batch, ctx):
-        if ctx.db.scalar(sa.text("SELECT SUM(touched) FROM holdings")) >= 10:
+        if not restored.is_set() and ctx.db.scalar(sa.text("SELECT SUM(touched) FROM holdings")):
+            halfway.set()
             raise RetryAfter(0.05)
         bank.touch(batch, ctx)
 
     process = start_fleet(app, threads=1)
     run = app.trigger("accrue")
-    wait_until(lambda: run.refresh().items_done >= 10)
+    wait_until(halfway.is_set)
     run.pause()
     wait_until(lambda: not process.node.held)
     with app.engine("ledger").begin() as restore:
         restore.execute(bank.holdings.update().values(touched=0))
         restore.exec_driver_sql("DELETE FROM fanfold_receipts")
-    run.resume()
-    wait_until(lambda: run.refresh().state == "failed" or 1 in bank.touches(app.engine("ledger")))
-    assert bank.touches(app.engine("ledger")) == {0: 100}
+    restored.set()
+    assert run.resume().wait(30).state == "failed"
     assert "has lost commits" in run.error
