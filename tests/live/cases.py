@@ -18,6 +18,7 @@ from tests.live.tables import KEYS, tables_for
 _WALKS = ("key", "by", "keep_together", "then")
 _ACTIONS = ("deposit", "renew", "insert", "delete")
 _PATIENCE_SECONDS = 60
+_REFUSAL = "so the run would meet"
 
 
 class WrongResult(AssertionError):
@@ -136,7 +137,7 @@ class Judge:
         self.outside_writes += len(outsider.made)
         if error is None:
             allowed = _serial_outcomes(case, tables, before, outsider)
-        elif style.may_be_refused and "UsageError" in error:
+        elif style.may_be_refused and _REFUSAL in error:
             self.refusals += 1
             outsider.replay(*before)
             allowed = [before]
