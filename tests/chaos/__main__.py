@@ -1,4 +1,4 @@
-"""Run a bank through a storm of faults on private servers, and check every balance."""
+"""Run a bank and a shop through a storm of faults on private servers, and check every balance."""
 
 import argparse
 import itertools
@@ -12,6 +12,7 @@ from collections import Counter
 from tests.chaos import bank
 from tests.chaos.storm import SERVERS, Storm
 from tests.own_servers import RabbitMQ
+from tests.safeguards import SAFEGUARDS
 
 
 def listed(counts):
@@ -24,6 +25,13 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="in all (default: 1000)")
     parser.add_argument("--database", choices=SERVERS, help="default: both")
     parser.add_argument("--ledger", choices=["own", "other"], help="default: both")
+    parser.add_argument(
+        "--without",
+        choices=SAFEGUARDS,
+        action="append",
+        default=[],
+        help="take a safeguard out, to see the storm fail",
+    )
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     kinds = [options.database] if options.database else SERVERS
@@ -35,7 +43,7 @@ def main():
     with RabbitMQ() as broker:
         for kind, ledger in storms:
             folder, began = tempfile.mkdtemp(prefix="fanfold-chaos-"), time.monotonic()
-            storm = Storm(kind, ledger, broker, options.seed, folder)
+            storm = Storm(kind, ledger, broker, options.seed, folder, options.without)
             try:
                 hits, checked = storm.run(-(-options.faults // len(storms)))
             except AssertionError as broken:
@@ -53,6 +61,7 @@ def main():
         print(f"{count:6,} {fault}")
     print(f"{all_hits.total():6,} faults over {listed(all_checked)}.")
     print("No row was lost, repeated or set aside, and no run is stuck.")
+    print("The application's books balance to the cent, and one window met each order.")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from fanfold import App, Every, Rows
+from tests.chaos import shop
 from tests.chaos.fleet import shorten_lease
+from tests.safeguards import take_out
 
 ACCOUNTS = 240  # in each branch
 LEASE_SECONDS = 3
@@ -102,6 +104,7 @@ def make_app(ledger_url=None, **settings):
     app = App(databases={db: ledger_url} if db else {}, **settings)
     for branch in BRANCHES:
         define_branch(app, branch, db)
+    shop.define_jobs(app, db)
 
     @app.job(schedule=Every(1), behind="all", max_runs=4, writes_to=db)
     def tick(ctx):
@@ -124,4 +127,6 @@ def open_accounts(engine):
 
 if "CHAOS_LEDGER_URL" in os.environ:  # in the fleet's processes
     shorten_lease(LEASE_SECONDS)
+    for safeguard in os.environ.get("CHAOS_WITHOUT", "").split():
+        take_out(safeguard)
     app = make_app(os.environ["CHAOS_LEDGER_URL"])

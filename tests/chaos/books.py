@@ -1,4 +1,4 @@
-"""Keeps the bank busy, and audits it. Its own connections go through no proxy."""
+"""Keeps the bank and the shop busy, and audits the bank. Its connections go through no proxy."""
 
 import time
 from collections import Counter
@@ -6,16 +6,20 @@ from itertools import pairwise
 
 import sqlalchemy as sa
 
-from tests.chaos import bank
+from tests.chaos import bank, shop
 from tests.chaos.fleet import pid_of
 
 OPEN_RUNS = sa.text(
     "SELECT r.id, j.name, r.state, r.created_at FROM fanfold_runs r "
     "JOIN fanfold_jobs j ON j.id = r.job_id WHERE r.state IN ('waiting', 'running', 'paused')"
 )
+WINDOW_RUNS = (
+    "FROM fanfold_runs r JOIN fanfold_jobs j ON j.id = r.job_id "
+    f"WHERE j.name = '{shop.WINDOW_JOB}' AND r.state = 'succeeded'"
+)
 OPEN_SHARDS = sa.text(
-    "SELECT id, run_id, kind, state, owner, epoch, crashes, trials, error FROM fanfold_shards "
-    "WHERE state IN ('ready', 'queued', 'running', 'failed')"
+    "SELECT id, run_id, kind, state, owner, epoch, attempts, crashes, error FROM fanfold_shards "
+    "WHERE state NOT IN ('closed', 'done')"
 )
 
 
@@ -25,6 +29,8 @@ class Books:
         self._ledger = app.engine(ledger)
         self._random = random
         self._interest = {}  # by run
+        self._gifts = {}  # likewise
+        self._fee_runs = []
         bank.open_accounts(self._ledger)
 
     def own(self, query):
@@ -34,11 +40,17 @@ class Books:
         self._app.deployment.databases.close()
 
     def keep_busy(self):
-        """Give each branch a run that is going, and one that waits."""
+        """Give each branch a run that is going, and one that waits. Give the shop's jobs one."""
         going = Counter(run.name for run in self.own(OPEN_RUNS)) if self._interest else Counter()
         for branch in bank.BRANCHES:
             if going[branch] < 2:
                 self._trigger(branch)
+        for job in shop.GIFT_JOBS:
+            if not going[job]:
+                cents = self._random.randrange(1, 2**32)
+                self._gifts[self._app.trigger(job, {"cents": cents}).id] = cents
+        if not going[shop.FEE_JOB]:
+            self._fee_runs.append(self._app.trigger(shop.FEE_JOB).id)
 
     def _trigger(self, branch):
         interest = self._random.randrange(1, 2**32)
@@ -59,9 +71,21 @@ class Books:
     def is_settled(self, moment):
         """Whether every run that was asked for, and every slot up to this moment, has ended."""
         latest = read(self._ledger, sa.select(sa.func.max(bank.ticks.c.second)))[0][0] or 0
-        return latest >= moment and not any(
-            run.name != "tick" or run.id <= self._last_tick(moment) for run in self.own(OPEN_RUNS)
+        return min(latest, self.refunded_upto()) >= moment and not any(
+            run.name != "tick" or run.id <= self._last_tick(moment)
+            for run in self.own(OPEN_RUNS)
+            if run.name != shop.WINDOW_JOB  # whose runs end in order
         )
+
+    def refunded_upto(self):
+        return (self.own(f"SELECT max(r.window_end) {WINDOW_RUNS}")[0][0] or 0) / 1e6
+
+    def gifts(self):
+        """The cents of each run of a gift job, and its count of rows."""
+        return [(cents, self._app.get_run(run).items_done) for run, cents in self._gifts.items()]
+
+    def fees(self):
+        return sum(self._app.get_run(run).items_done for run in self._fee_runs)
 
     def _last_tick(self, moment):
         query = f"SELECT max(id) FROM fanfold_runs WHERE slot <= {int(moment * 1e6)}"
@@ -73,7 +97,11 @@ class Books:
 
     def audit(self, moment):
         """Check everything up to this moment, and return what was checked."""
-        unhappy = "SELECT * FROM fanfold_runs WHERE state IN ('failed', 'cancelled', 'skipped')"
+        unhappy = (
+            "SELECT r.* FROM fanfold_runs r JOIN fanfold_jobs j ON j.id = r.job_id "
+            "WHERE r.state IN ('failed', 'cancelled') "
+            f"OR r.state = 'skipped' AND j.name <> '{shop.WINDOW_JOB}'"  # it merges its slots
+        )
         aside = [shard for shard in self.own(OPEN_SHARDS) if shard.state == "failed"]
         assert not aside, f"rows were set aside: {aside}"
         assert not self.own(unhappy), f"runs did not succeed: {self.own(unhappy)}"

@@ -1,4 +1,6 @@
-"""A seeded storm of faults over a working bank. The seed fixes the faults' order, not their timing.
+"""A seeded storm of faults over a working bank, and a shop whose application never stops writing.
+
+The seed fixes the faults' order, not their timing.
 
 A fault counts only if it hit something: a process that owned a shard or led, a connection of such
 a process, a commit's reply, or a server while shards were running. Between one fault and the next
@@ -15,6 +17,7 @@ from dataclasses import dataclass
 
 from tests import own_servers, servers
 from tests.chaos import bank
+from tests.chaos.application import Application
 from tests.chaos.books import Books
 from tests.chaos.fleet import Fleet, Member
 from tests.proxy import Proxy
@@ -56,7 +59,9 @@ class Post:
 
 
 class Storm:
-    def __init__(self, kind, ledger, broker, seed, folder):
+    def __init__(self, kind, ledger, broker, seed, folder, without=()):
+        """`without` names the safeguards to take out."""
+        self._without = without
         self._kind, self._ledger, self._broker, self._folder = kind, ledger, broker, folder
         self._seed = f"{seed} {kind} {ledger}"
         self._random = random.Random(self._seed)
@@ -80,12 +85,14 @@ class Storm:
             for _, cure in self._cures:
                 cure()
             self._cures = []
+            self._application.stop()
             calm = time.time()
             self._wait(lambda: self._books.is_settled(calm), "runs are stuck", STUCK_SECONDS)
             self._wait(lambda: all(m.exit_code is not None for m in self._leaving), "no exit", 30)
             unclean = [member for member in self._leaving if member.exit_code]
             assert not unclean, f"SIGTERM ended these with an error: {unclean}"
-            return hits, self._books.audit(calm)
+            books = self._books
+            return hits, books.audit(calm) | self._application.audit(books.gifts(), books.fees())
 
     @property
     def hits(self):
@@ -109,6 +116,8 @@ class Storm:
         app = bank.make_app(ledger_url, database_url=own_url, namespace=self._namespace)
         stack.enter_context(closing(app))
         self._books = Books(app, "ledger" if ledger_url else None, random.Random(self._seed))
+        self._application = Application(self._servers[-1].url, self._seed)
+        stack.enter_context(closing(self._application))
         self._books.keep_busy()
         self._posts = [
             Post(
@@ -119,9 +128,13 @@ class Storm:
             for role in ROLES
         ]
         shared = {"FANFOLD_APP": "tests.chaos.bank:app", "FANFOLD_NAMESPACE": self._namespace}
+        shared["CHAOS_WITHOUT"] = " ".join(self._without)
         self._fleet = stack.enter_context(Fleet(self._folder, **shared))
         for post in self._posts:
             self._fill(post)
+        # No window would hold an order that came before the schedule began.
+        self._wait(self._books.refunded_upto, "no window has run", STUCK_SECONDS)
+        self._application.start()
 
     def _fill(self, post):
         own, *other = post.databases
