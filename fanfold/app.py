@@ -26,7 +26,7 @@ from fanfold_shared.schedules.slots import When
 from fanfold_shared.sources import Source
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.scheduling import timetable, triggers
+from fanfold_shared.store.scheduling import overrides, triggers
 from fanfold_shared.store.work import control
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ class App:
             if job.name in self.deployment.jobs:
                 raise UsageError(f"Two jobs are named {job.name!r}. Give one another name=.")
             self.deployment.databases[job.options.writes_to]
-            timetable.refuse_circle(job.name, _upstream_of(job), self._upstream_of)
+            overrides.refuse_circle(job.name, _upstream_of(job), self._upstream_of)
             self.deployment.jobs[job.name] = job
             return job
 

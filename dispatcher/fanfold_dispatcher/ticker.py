@@ -19,7 +19,7 @@ from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules import After
 from fanfold_shared.schedules.behind import LATE_SECONDS
 from fanfold_shared.store import live_code, registry
-from fanfold_shared.store.scheduling import firing, timetable
+from fanfold_shared.store.scheduling import firing, job_schedule
 from fanfold_shared.store.scheduling.firing import Tick
 
 log = logging.getLogger("fanfold")
@@ -82,7 +82,7 @@ class Ticker:
 
     def _tick_or_problem(self, row: JobRow) -> Tick:
         try:
-            schedule = timetable.schedule_of(row, self._node.jobs)
+            schedule = job_schedule.schedule_of(row, self._node.jobs)
             if isinstance(schedule, After):
                 registry.require(self._store, schedule.job)
             return self._next_tick(row, schedule)

@@ -31,8 +31,8 @@ from fanfold.run import Run
 from fanfold.status import reasons
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model import lanes
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.runtime.loop import in_words
 from fanfold_shared.store import migrate as migrations
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
@@ -41,7 +41,7 @@ commands = typer.Typer()
 INTERRUPTED = 130
 
 RunId = Annotated[int, typer.Argument(metavar="RUN", help="The run's number.")]
-Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Slots in this process.")]
+Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Threads in this process.")]
 Slot = Annotated[
     str | None, typer.Option(metavar="TIME", help="Set ctx.scheduled_for: a day or a time.")
 ]
@@ -115,7 +115,7 @@ def trigger(
 
 @commands.command()
 def pause(run_id: RunId, app: AppOption = None) -> None:
-    """Have each slot commit its batch and stop."""
+    """Have each thread commit its batch and stop."""
     loaded = load_app_or_tables(app)
     print_summary(loaded.store, loaded.get_run(run_id).pause(), app)
 

@@ -17,7 +17,7 @@ from fanfold_shared.model.jobs import params_as_json
 from fanfold_shared.model.rows import JobRow
 from fanfold_shared.store import registry
 from fanfold_shared.store.scheduling import backfill as backfills
-from fanfold_shared.store.scheduling import timetable, triggers
+from fanfold_shared.store.scheduling import job_schedule, overrides, triggers
 
 commands = typer.Typer()
 
@@ -53,15 +53,15 @@ def schedule(
         return
     row = loaded.job_row(job)
     if queue is not None:
-        timetable.check_queue(queue)  # before anything has changed
+        overrides.check_queue(queue)  # before anything has changed
     if new is not None:
-        timetable.set_schedule(store, job, timetable.parse_for(row, new, tz, dialect))
+        overrides.set_schedule(store, job, overrides.parse_for(row, new, tz, dialect))
     if reset:
-        timetable.reset(store, job, *{*timetable.OVERRIDABLE} - ({"schedule"} if new else set()))
+        overrides.reset(store, job, *{*overrides.OVERRIDABLE} - ({"schedule"} if new else set()))
     if queue is not None:
-        timetable.set_queue(store, job, queue)
+        overrides.set_queue(store, job, queue)
     if pause or resume:
-        (timetable.pause if pause else timetable.resume)(store, job)
+        (overrides.pause if pause else overrides.resume)(store, job)
     row = loaded.job_row(job)
     facts = _facts(loaded, row, row.now, count)
     output.out(json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, _lines(facts))))
@@ -96,15 +96,15 @@ def _facts(app: App, row: JobRow, now: float, count: int) -> dict[str, Any]:
     }
     try:
         problem = row.problem
-        coming = timetable.next_firings(row, now, count, app.deployment.jobs)
+        coming = job_schedule.next_firings(row, now, count, app.deployment.jobs)
     except Exception as error:  # a user's own next_after
         problem, coming = in_words(error), []
     return {
         "job": row.name,
-        "schedule": timetable.in_words(row),
+        "schedule": job_schedule.in_words(row),
         "queue": registry.settings_of(row).queue,
         "in_code": {name: value for name, value in in_code.items() if name in row.overrides},
-        "paused": timetable.why_paused(row),
+        "paused": job_schedule.why_paused(row),
         "absent": row.absent_since is not None,
         "problem": without_passwords(problem),
         "next": [slot.isoformat() for slot in coming],

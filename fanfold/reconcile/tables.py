@@ -1,19 +1,22 @@
 """Reads a side that is a table, as lines."""
 
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.sql import visitors
 
 from fanfold.reconcile import lines, sql_lines
 from fanfold.reconcile.plan import Column, Field, Plan
 from fanfold.reconcile.sides import NotReady, Side
 from fanfold.reconcile.sql_lines import Expression
 from fanfold_shared.db.database import Database
-from fanfold_shared.db.datetimes import bind_instants
+from fanfold_shared.db.datetimes import bind_instants, is_aware
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.sources.sql import selects
@@ -49,7 +52,30 @@ class TableReader:
         self._table: sa.TableClause = table
         self.label = f"{database}#{table.fullname}"
         where = selects.condition(side.where(ctx) if callable(side.where) else side.where)
-        self._where = [] if where is None else [where]
+        self._where = [] if where is None else [self._in_own_zone(where)]
+
+    def _in_own_zone(self, where: Expression) -> Expression:
+        """The filter with its aware times as this side keeps them, which is in the zone `tz`."""
+        binds = (each for each in visitors.iterate(where) if isinstance(each, sa.BindParameter))
+        if self.side.tz == "UTC" or not any(is_aware(bind.value) for bind in binds):
+            return where
+        words = set(re.findall(r"\w+", str(where).lower()))
+        named = (each for each in self.describe() if each.name.lower() in words)
+        zoned = {each.is_zoned for each in named if each.holds == "timestamp"}
+        if zoned == {True}:
+            return where
+        if len(zoned) > 1:
+            raise UsageError(
+                f"The filter of {self.label} has columns with a zone and without. Give it naive "
+                f"times: in UTC for the first kind, and in {self.side.tz} for the second."
+            )
+
+        def move(bind: sa.BindParameter[Any]) -> None:
+            if bind.value and is_aware(bind.value):
+                # Still aware, and in the session's zone, so that it is bound as it reads.
+                bind.value = bind.value.astimezone(find_zone(self.side.tz)).replace(tzinfo=UTC)
+
+        return visitors.cloned_traverse(where, {}, {"bindparam": move})
 
     def select(self, *columns: Expression) -> sa.Select[*tuple[Any, ...]]:
         return sa.select(*columns).select_from(self._table).where(*self._where)

@@ -121,8 +121,8 @@ def _fleet(app: App) -> Iterator[Check]:
             yield _ok("leader", f"{seen.leader} leads.")
         else:
             yield _because("leader", reasons.NO_TICKER)
-        if slots := seen.live.threads(lanes.PLAN):
-            yield _ok("planners", f"Slots: {slots}.")
+        if threads := seen.live.threads(lanes.PLAN):
+            yield _ok("planners", f"Threads: {threads}.")
         elif not jobs or not all(job.is_plain for job in jobs):
             yield _because("planners", reasons.unserved(lanes.PLAN))
         queues = {job.options.queue for job in jobs} | {queue.name for queue in seen.queues()}
@@ -136,7 +136,7 @@ def _fleet(app: App) -> Iterator[Check]:
                 message = f"No worker's code has {', '.join(lacking[:10])}."
                 yield _fault(name, message, "Restart the workers with this code.")
             else:
-                yield _ok(name, f"Workers: {len(serving)}. Slots: {seen.live.threads(lane)}.")
+                yield _ok(name, f"Workers: {len(serving)}. Threads: {seen.live.threads(lane)}.")
         for reason in (*reasons.broker_problems(seen), *reasons.silent_nodes(seen, seen.nodes)):
             yield _because("processes", reason)
     for name, (newest, other, settings) in live_code.disagreements(app.store).items():

@@ -17,7 +17,7 @@ from fanfold_shared.schedules import Cron
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Record, Store
 from fanfold_shared.store.reports.jobs import by_name, histories, with_ids
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import job_schedule
 
 _HISTORY = 20
 _LONG_HISTORY = 100
@@ -55,14 +55,14 @@ def _summaries(connection: Connection, rows: Sequence[Record], most: int) -> lis
 
 
 def _summary(row: Record, history: list[PastRun]) -> JobSummary:
-    coming = timetable.next_firings(row, row.now, 1)
+    coming = job_schedule.next_firings(row, row.now, 1)
     problem = row.problem or ("No live process has its code." if row.absent_since else None)
     return JobSummary(
         name=row.name,
         **_described(registry.settings_of(row)),
         is_overridden="schedule" in row.overrides,
-        is_paused=timetable.why_paused(row) is not None,
-        why_paused=timetable.why_paused(row),
+        is_paused=job_schedule.why_paused(row) is not None,
+        why_paused=job_schedule.why_paused(row),
         problem=problem,
         next_at=coming[0].astimezone(UTC) if coming else None,
         last_success_at=moment(row.succeeded_at),

@@ -13,7 +13,7 @@ from fanfold_shared import schedules
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import Job
-from fanfold_shared.runtime.run_cache import RunFacts, source_of
+from fanfold_shared.runtime.run_context import RunFacts, source_of
 from fanfold_shared.runtime.window import Window
 from fanfold_shared.sources import Rows, Source, Walk
 

@@ -6,7 +6,7 @@ from fastapi import Depends, Request
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from fanfold.app import App
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import overrides
 from fanfold_shared.store.work import control
 
 RunAction = Literal["pause", "resume", "cancel", "retry"]
@@ -53,7 +53,7 @@ class Limits(BaseModel):
 
 
 def act_on_schedule(app: App, job: str, action: ScheduleAction) -> None:
-    (timetable.pause if action == "pause" else timetable.resume)(app.store, job)
+    (overrides.pause if action == "pause" else overrides.resume)(app.store, job)
 
 
 def act_on_run(app: App, run_id: int, action: RunAction) -> None:

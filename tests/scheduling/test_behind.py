@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fanfold import App, Cron, Every, Permanent
 from fanfold.testing import Clock
 from fanfold_shared.schedules.behind import BUSY, MERGED, MISSED, OVERFLOW, PAUSED, SAME_DAY
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import overrides
 from tests.scheduling.helpers import (
     DAY,
     HOUR,
@@ -118,10 +118,10 @@ def test_the_slots_of_a_pause_are_recorded_even_if_no_ticker_saw_it(toy):
     define(toy, HOURLY)
     with Clock(toy, START) as clock:
         clock.advance(HOUR)
-        timetable.pause(toy.store, "job")
+        overrides.pause(toy.store, "job")
         clock.advance(HOUR)
         clock.jump(2.5 * HOUR)
-        timetable.resume(toy.store, "job")
+        overrides.resume(toy.store, "job")
         clock.advance(HOUR)
         runs = clock.runs()
     assert (times(runs), records(runs)) == (["01:00", "05:00"], [(3, PAUSED)])
@@ -132,9 +132,9 @@ def test_a_new_schedule_follows_what_the_old_one_owed_and_owes_nothing_itself(to
     define(toy, Cron("0 2 * * *"))
     with Clock(toy, START) as clock:
         clock.jump(10 * HOUR)
-        timetable.set_schedule(toy.store, "job", Cron("0 3 * * *"))
+        overrides.set_schedule(toy.store, "job", Cron("0 3 * * *"))
         clock.advance(DAY)
-        timetable.reset(toy.store, "job")
+        overrides.reset(toy.store, "job")
         clock.advance(DAY)
         runs = clock.runs()
     assert times(runs, "%d %H") == ["01 02", "02 03", "03 02"]
@@ -153,7 +153,7 @@ def test_a_nightly_job_that_is_moved_does_not_do_its_night_again(toy, old, ran, 
     define(toy, Cron(old))
     with Clock(toy, START) as clock:
         clock.advance(DAY + 3 * HOUR)
-        timetable.set_schedule(toy.store, "job", Cron("30 3 * * *"))
+        overrides.set_schedule(toy.store, "job", Cron("30 3 * * *"))
         clock.advance(DAY + HOUR)
         runs = clock.runs()
     assert (times(runs, "%d %H"), records(runs)) == (ran, left_out)
@@ -173,7 +173,7 @@ def test_a_day_is_the_one_that_the_handler_sees_and_no_month_is_skipped(toy, old
     toy.job(name="job", schedule=old)(lambda ctx: seen.append(f"{ctx.scheduled_for:%d}"))
     with Clock(toy, START) as clock:
         clock.advance(21 * HOUR)
-        timetable.set_schedule(toy.store, "job", new)
+        overrides.set_schedule(toy.store, "job", new)
         clock.advance(6 * HOUR)
     assert seen == days
 
@@ -192,7 +192,7 @@ def test_a_nightly_job_that_is_moved_to_a_past_hour_keeps_its_night(toy, moved_a
     define(toy, Cron("0 4 * * *"))
     with Clock(toy, START) as clock:
         clock.advance(moved_after)
-        timetable.set_schedule(toy.store, "job", new)
+        overrides.set_schedule(toy.store, "job", new)
         clock.advance(2 * DAY + 3 * HOUR - moved_after)
         runs = clock.runs()
     assert (times(runs, "%d %H"), records(runs)) == (ran, [])
@@ -203,7 +203,7 @@ def test_a_job_that_is_moved_before_its_first_run_keeps_that_day(toy):
     define(toy, Cron("0 2 * * *"))
     with Clock(toy, START + timedelta(hours=3)) as clock:
         clock.advance(60)
-        timetable.set_schedule(toy.store, "job", Cron("30 3 * * *"))
+        overrides.set_schedule(toy.store, "job", Cron("30 3 * * *"))
         assert times(clock.advance(HOUR)) == ["03:30"]
 
 
@@ -226,7 +226,7 @@ def test_the_breaker_pauses_after_failures_in_a_row(toy):
         states = [run.state for run in clock.advance(6 * HOUR)]
         assert states == ["failed", "succeeded", "failed", "failed", "skipped"]
         assert "after 2 failed runs" in alerts(toy, "breaker")[0].message
-        timetable.resume(toy.store, "job")
+        overrides.resume(toy.store, "job")
         assert [run.state for run in clock.advance(3 * HOUR)] == ["failed", "failed", "skipped"]
 
 
@@ -247,7 +247,7 @@ def test_whatever_happens_each_slot_is_counted_once_and_windows_tile(behind, max
     with Clock(app, START) as clock:
         for event, seconds in [("work", 60), *events, ("resume", 0), ("work", 60)]:
             if event in ("pause", "resume"):
-                getattr(timetable, event)(app.store, "job")
+                getattr(overrides, event)(app.store, "job")
             elif event == "down":
                 clock.jump(seconds)
             else:
@@ -290,6 +290,6 @@ def test_a_day_that_was_run_early_is_not_repeated_when_the_job_is_moved(toy):
     with Clock(toy, START) as clock:
         clock.advance(DAY)
         toy.trigger("job", slot=START.date() + timedelta(days=1))
-        timetable.set_schedule(toy.store, "job", Cron("0 22 * * *"))
+        overrides.set_schedule(toy.store, "job", Cron("0 22 * * *"))
         clock.advance(2 * DAY)
         assert times(clock.runs(), "%d %H") == ["01 20", "02 20", "03 22"]

@@ -16,7 +16,7 @@ from fanfold_dispatcher import ticker
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.schedules.behind import ABSENCE_SECONDS, ABSENT
 from fanfold_shared.store import registry, schema
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import overrides
 from tests.proxy import Proxy
 from tests.scheduling.helpers import alerts, define, rows
 from tests.waiting import wait_until
@@ -132,7 +132,7 @@ def test_a_follower_waits_for_its_code_and_an_override_outlives_a_deploy(
     define(app, None)
     define(old := make_app(database_url), After("job"), "follower", queue="old")
     old.job_row("follower")
-    timetable.set_queue(app.store, "follower", "default")
+    overrides.set_queue(app.store, "follower", "default")
     start_fleet(app)
     app.trigger("job").wait(60)
     wait_until(lambda: app.job_row("follower").absent_since)

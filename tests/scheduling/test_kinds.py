@@ -12,7 +12,7 @@ from fanfold_dispatcher import ticker
 from fanfold_shared.schedules import to_spec
 from fanfold_shared.schedules.behind import PAUSED, REMOVED, UNKNOWN
 from fanfold_shared.store import registry
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import job_schedule, overrides
 from tests.scheduling.helpers import (
     DAY,
     HOUR,
@@ -68,9 +68,9 @@ def test_a_paused_delay_goes_on_when_resumed_and_after_a_cancel(toy):
     define(toy, Delay(600))
     with Clock(toy, START) as clock:
         clock.runs()[0].cancel()
-        timetable.pause(toy.store, "job")
+        overrides.pause(toy.store, "job")
         clock.advance(HOUR)
-        timetable.resume(toy.store, "job")
+        overrides.resume(toy.store, "job")
         clock.advance(600)
         assert times(clock.runs()) == ["00:00", "01:00", "01:10"]
 
@@ -94,7 +94,7 @@ def test_after_takes_the_slot_and_window_of_each_run_that_succeeds(toy):
         toy.trigger(first)
         clock.advance(0)
         assert hours == [10, 12, 10, 8, 12]
-        timetable.pause(toy.store, "third")
+        overrides.pause(toy.store, "third")
         clock.advance(2 * HOUR)
         assert records(clock.runs("third")) == [(2, PAUSED)]
 
@@ -168,7 +168,7 @@ def test_a_schedule_that_hangs_stops_no_other(toy, monkeypatch):
 def test_preview_ticking_and_catching_up_agree_when_clocks_go_back(toy, zone, start, gaps):
     define(toy, Cron("30 * * * *", tz=zone))
     with Clock(toy, start) as clock:
-        coming = timetable.next_firings(toy.job_row("job"), clock.now.timestamp(), 4)
+        coming = job_schedule.next_firings(toy.job_row("job"), clock.now.timestamp(), 4)
         preview = [slot.astimezone(UTC) for slot in coming]
         span = preview[-1] - datetime.fromisoformat(start)
         live = [run.scheduled_for for run in real(clock.advance(span))]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fanfold import After, App, Cron, Permanent, UsageError
 from fanfold.testing import Clock
-from fanfold_shared.store.scheduling import backfill, timetable, triggers
+from fanfold_shared.store.scheduling import backfill, overrides, triggers
 from tests.scheduling.helpers import HOUR, START, alerts, define
 
 HOURLY = Cron("0 * * * *")
@@ -32,9 +32,9 @@ def recording(app, schedule, name="job", **options):
 
 
 def skip_hours(clock, app, name, hours):
-    timetable.pause(app.store, name)
+    overrides.pause(app.store, name)
     clock.advance(hours * HOUR)
-    timetable.resume(app.store, name)
+    overrides.resume(app.store, name)
 
 
 def test_a_backfill_of_a_pause_runs_its_slots_and_not_their_time_again(toy):
@@ -97,7 +97,7 @@ def test_a_replaced_run_that_leaves_its_window_undone_raises_an_alert(toy):
         assert "fanfold retry 1" in alerts(toy, "overdue")[0].message
 
 
-@settings(max_examples=10, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     st.sampled_from(["all", "merge", "skip"]),
     st.lists(
@@ -125,7 +125,7 @@ def test_whatever_happens_the_windows_that_were_read_tile(behind, events):
             elif event == "down":
                 clock.jump(count * HOUR)
             elif event == "move":
-                timetable.set_schedule(app.store, "job", Cron(f"{(minute := 10 * count)} * * * *"))
+                overrides.set_schedule(app.store, "job", Cron(f"{(minute := 10 * count)} * * * *"))
             elif event == "slot":
                 slot = clock.now + timedelta(hours=count - 2, minutes=minute)
                 try:

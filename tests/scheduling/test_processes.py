@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from fanfold import Cron
 from fanfold_shared.schedules import to_spec
 from fanfold_shared.store import schema
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import overrides
 from tests.processes import Processes
 from tests.scheduling.helpers import rows
 from tests.waiting import wait_until
@@ -42,7 +42,7 @@ def test_tickers_with_wrong_clocks_and_zones_fire_each_slot_once_as_leaders_die(
 
         def move_to_a_coming_slot():
             slot = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=3)
-            timetable.set_schedule(app.store, "daily", soon := Cron(f"{slot:%S %M %H} * * ?"))
+            overrides.set_schedule(app.store, "daily", soon := Cron(f"{slot:%S %M %H} * * ?"))
             wait_until(lambda: app.job_row("daily").followed == to_spec(soon))
             row = app.job_row("daily")
             return slot in (row.next_slot, row.last_slot) and slot  # unless it was seen too late

@@ -10,7 +10,7 @@ from sqlalchemy import orm
 from fanfold import After, Cron, Every, Permanent, Range, RetryAfter, UsageError
 from fanfold.testing import Clock
 from fanfold_shared.store import registry, schema
-from fanfold_shared.store.scheduling import backfill, timetable, triggers
+from fanfold_shared.store.scheduling import backfill, overrides, triggers
 from tests.scheduling.helpers import DAY, START, define, rows, times
 
 NIGHTLY = Cron("0 2 * * *", tz="Asia/Shanghai")
@@ -187,8 +187,8 @@ def test_a_day_that_succeeded_under_another_schedule_is_not_run_again(toy, old, 
     define(toy, Cron(f"{old} * * *"))
     with Clock(toy, START) as clock:
         clock.advance(2 * DAY)
-        timetable.set_schedule(toy.store, "job", Cron(f"{new} * * *"))
-        timetable.pause(toy.store, "job")
+        overrides.set_schedule(toy.store, "job", Cron(f"{new} * * *"))
+        overrides.pause(toy.store, "job")
         clock.advance(DAY)
         steps = plan(toy, "job", "2029-12-31", "2030-01-03")
         assert [step.action for step in steps] == ["run", "leave", "leave", "run"]

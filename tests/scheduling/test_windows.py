@@ -14,7 +14,8 @@ from fanfold import Cron, Every, Range, Rows, UsageError, testing
 from fanfold.reconcile import Side, reconcile
 from fanfold_shared.db import writers
 from fanfold_shared.runtime import window
-from fanfold_shared.store import schema
+from fanfold_shared.store import registry, schema
+from tests import own_servers
 from tests.scheduling.helpers import DAY, alerts, rows
 from tests.waiting import wait_until
 
@@ -77,6 +78,45 @@ def test_an_aware_time_is_bound_in_the_zone_that_the_database_stamps_in(app, kin
             assert db.scalar(sa.select(orders.c.at).filter_by(id=year)) == stored.replace(year=year)
 
 
+def test_a_row_stamped_on_the_hour_is_in_the_window_that_starts_then(app):
+    orders.create(app.engine())
+    with app.engine().begin() as db:
+        db.exec_driver_sql("INSERT INTO orders VALUES (1, '2030-07-01 04:00:00')")
+        db.execute(orders.insert(), {"id": 2, "at": datetime(2030, 7, 1, 4, tzinfo=UTC)})
+        for hour, count in [(11, 0), (12, 2), (13, 0)]:
+            start = datetime(2030, 7, 1, hour, tzinfo=SHANGHAI)
+            span = orders.c.at >= start, orders.c.at < start + timedelta(hours=1)
+            assert len(db.execute(orders.select().where(*span)).all()) == count
+            times = {"start": start, "end": start + timedelta(hours=1)}
+            text = sa.text("SELECT id FROM orders WHERE at >= :start AND at < :end AND at < :end")
+            assert len(db.execute(text, times).all()) == count
+            assert len(db.execute(text.bindparams(**times)).all()) == count
+            named = orders.c.at >= sa.bindparam("start"), orders.c.at < sa.bindparam("end")
+            assert len(db.execute(orders.select().where(*named), times).all()) == count
+
+
+def test_a_side_of_a_reconciliation_is_filtered_in_the_zone_that_it_is_kept_in(app):
+    orders.create(app.engine())
+    with app.engine().begin() as db:
+        db.exec_driver_sql("INSERT INTO orders VALUES (1, '2020-07-01 12:00:00')")
+    as_text = sa.text("at >= :start AND at < :end")
+    left = Side(orders, where=inside, tz="Asia/Shanghai")
+    right = Side(orders, where=lambda ctx: as_text.bindparams(**ctx.window._asdict()), tz="+08:00")
+    job = reconcile(app, "books", left=left, right=right, key="id", schedule=Cron("0 * * * *"))
+    run = app.run(job, slot="2020-07-01T05:00", threads=1)
+    assert (run.error, run.counters["left_rows"], run.counters["right_rows"]) == (None, 1, 1)
+
+
+def test_a_window_in_the_hour_that_repeats_is_an_hour_long(toy):
+    lengths = []
+    toy.job(name="job", schedule=Cron("30 * * * *", tz="Europe/Berlin"))(
+        lambda ctx: lengths.append(ctx.window.end - ctx.window.start)
+    )
+    with testing.Clock(toy, "2030-10-26T23:00Z") as clock:
+        clock.advance(4 * 3600)
+    assert lengths == [timedelta(hours=1)] * 4
+
+
 def inside(ctx):
     return sa.and_(orders.c.at >= ctx.window.start, orders.c.at < ctx.window.end)
 
@@ -136,6 +176,7 @@ def test_a_run_waits_for_a_row_that_commits_late_and_says_for_whom(
         assert seen == []
         late.commit()
     assert (run.wait(30).state, seen) == ("succeeded", [1])
+    assert registry.settings_of(app.job_row(job)).reads_window
 
 
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
@@ -153,6 +194,38 @@ def test_only_transactions_of_the_database_from_before_the_instant_count(app, ki
         assert writers.open_since(database, writers.now_on(database) - 60) == []
         (owner,) = writers.open_since(database, writers.now_on(database))
         assert f"of user {database.url.username}" in owner
+
+
+class Standby(own_servers.Postgres):
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def _set_up(self):
+        source = f"host=127.0.0.1 port={self._primary.port} user=postgres"
+        self._run("pg_basebackup", "-d", source, "-D", self.data, "-R", "-N", "-c", "fast")
+        self.url = f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/postgres"
+
+
+def test_a_run_waits_for_a_replica_and_needs_its_primary(make_app, new_database, start_fleet):
+    with own_servers.Postgres() as primary, Standby(primary) as standby:
+        own, seen = new_database("sqlite"), []
+        app = make_app(own, databases={"main": primary.url, "shop": standby.url})
+        job = as_source(app, seen, name="job", schedule=Every(DAY, DAY / 2), writes_to="main")
+        start_fleet(app, threads=1)
+        with outsider(standby.url) as reader, app.engine("main").connect() as db:
+            reader.execute(sa.func.pg_wal_replay_pause())  # and its transaction stays open
+            wait_until(lambda: reader.scalar(sa.func.pg_get_wal_replay_pause_state()) == "paused")
+            orders.create(db)
+            db.execute(orders.insert().values(id=1, at=sa.func.now()))
+            db.commit()
+            run = app.trigger(job, slot=datetime.now(UTC))
+            wait_until(lambda: "waits for the replica" in wait_of(app))
+            reader.execute(sa.func.pg_wal_replay_resume())
+            assert (run.wait(30).state, seen) == ("succeeded", [1])
+        alone = make_app(new_database("sqlite"), databases={"shop": standby.url})
+        job = as_source(alone, seen, name="job", schedule=Every(DAY))
+        assert "Name the primary" in alone.run(job, slot=datetime.now(UTC)).error
 
 
 @contextmanager
@@ -236,7 +309,10 @@ def test_a_run_by_hand_that_reads_its_window_fails_and_names_the_cure(app):
 
 class Report:
     def build(self, ctx):
-        return inside(ctx)
+        return self.condition(ctx)
+
+    def condition(self, context):
+        return inside(context)
 
 
 REPORT = Report()
@@ -252,6 +328,7 @@ REPORT = Report()
         (lambda ctx: [ctx.window for _ in "a"], True),
         (lambda ctx: ctx.db.execute(sa.select(orders), {"window": ctx.scheduled_for}), False),
         (lambda ctx: REPORT, False),
+        (lambda ctx: ctx.params.window, False),
     ],
 )
 def test_a_use_of_the_window_is_found_before_the_handler_is_called(toy, handler, reads):

@@ -9,9 +9,20 @@ from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import TIMESTAMP, DateTime, Dialect, Engine, event
+from sqlalchemy import (
+    TIMESTAMP,
+    BinaryExpression,
+    BindParameter,
+    DateTime,
+    Dialect,
+    Engine,
+    event,
+    type_coerce,
+)
 from sqlalchemy.dialects import sqlite
-from sqlalchemy.types import NullType
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
+from sqlalchemy.sql import operators
+from sqlalchemy.types import NullType, TypeDecorator, TypeEngine
 
 # MySQL's CONVERT_TZ leaves a time outside these years as it is.
 _CONVERTIBLE_YEARS = range(1971, 2038)
@@ -73,10 +84,59 @@ class _SqliteDateTime(sqlite.DATETIME):
         return lambda value: write(_naive_utc(value))
 
 
+class _SqliteBound(TypeDecorator[Any]):
+    """A column's own type, but a whole second is written with no fraction.
+
+    SQLite compares text, and its `now` writes 10:00:00, which sorts before 10:00:00.000000. The
+    shorter form is the right bound for both under >= and <.
+    """
+
+    impl = DateTime
+    cache_ok = True
+
+    def __init__(self, stored: TypeEngine[Any]) -> None:
+        super().__init__()
+        self.stored = stored
+
+    def bind_processor(self, dialect: Dialect) -> Callable[[Any], Any]:
+        write = self.stored.dialect_impl(dialect).bind_processor(dialect)
+        assert write
+        return lambda value: (
+            write(value).removesuffix(".000000" * is_aware(value)) if value else value
+        )
+
+
+class _SqliteCompiler(SQLiteCompiler):
+    """Makes a bound of each time that follows >= or <, or stands in text SQL."""
+
+    def visit_binary(self, binary: Any, *args: Any, **options: Any) -> Any:
+        if binary.operator in (operators.ge, operators.lt) and _is_time(binary.right):
+            bound = _as_bound(binary.right)
+            binary = BinaryExpression(binary.left, bound, binary.operator, binary.type)
+        return super().visit_binary(binary, *args, **options)  # type: ignore[no-untyped-call]
+
+    def visit_textclause(self, *args: Any, **options: Any) -> Any:
+        return super().visit_textclause(*args, **options | {"in_text": True})  # type: ignore[no-untyped-call]
+
+    def visit_bindparam(self, bindparam: Any, *args: Any, **options: Any) -> Any:
+        if options.pop("in_text", False) and _is_time(bindparam):
+            bindparam = _as_bound(bindparam)
+        return super().visit_bindparam(bindparam, *args, **options)  # type: ignore[no-untyped-call]
+
+
+def _is_time(element: object) -> bool:
+    return isinstance(element, BindParameter) and isinstance(element.type, DateTime)
+
+
+def _as_bound(bind: BindParameter[Any]) -> Any:
+    return type_coerce(bind, _SqliteBound(bind.type)).typed_expression
+
+
 def _on_sqlite(engine: Engine) -> None:
     """SQLite's `now` is in UTC."""
     own_types: dict[type, type] = dict.fromkeys((DateTime, TIMESTAMP), _SqliteDateTime)
     engine.dialect.colspecs = {**engine.dialect.colspecs, **own_types}
+    engine.dialect.statement_compiler = _SqliteCompiler
 
     # The parameters of text SQL have no type, and so go to the driver as they are.
     @event.listens_for(engine, "do_execute")

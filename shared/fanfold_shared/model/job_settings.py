@@ -17,7 +17,7 @@ class JobSettings(NamedTuple):
     rate: float | None
     max_runs: int
     pause_after_failures: int | None
-    reads_window: bool = False  # as far as its code shows
+    reads_window: bool = False  # its code shows so, or a run was seen to
     paused: str | None = None  # why its schedule is paused
 
     @classmethod

@@ -13,9 +13,9 @@ from fanfold_shared import schedules
 from fanfold_shared.model import limits
 from fanfold_shared.model.durations import to_seconds
 from fanfold_shared.model.errors import UsageError, unknown
-from fanfold_shared.model.mentions import mention
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.settings import faults_of
+from fanfold_shared.model.window_use import shows_window
 from fanfold_shared.sources import Source
 
 Handler = Callable[..., object]
@@ -102,7 +102,7 @@ class Job:
     @functools.cached_property
     def names_window(self) -> bool:
         """Whether the job's code shows a use of `ctx.window`."""
-        return mention(self._functions, "window")
+        return shows_window(self._functions)
 
     def definition(self) -> dict[str, Any]:
         """What a process that lacks this code needs in order to fire and settle the job."""

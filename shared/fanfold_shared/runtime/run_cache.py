@@ -3,10 +3,8 @@
 import json
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack
-from datetime import datetime
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from functools import lru_cache
 
 from sqlalchemy import Connection
 
@@ -14,70 +12,23 @@ from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.model.jobs import Job, params_as_json
 from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_context import ONE_CALL as ONE_CALL
+from fanfold_shared.runtime.run_context import RunContext as RunContext
+from fanfold_shared.runtime.run_context import RunFacts as RunFacts
+from fanfold_shared.runtime.run_context import source_of
 from fanfold_shared.runtime.window import Closing, Window, WindowNotClosed
-from fanfold_shared.schedules.zones import find_zone
-from fanfold_shared.sources import Range, Source, Walk
+from fanfold_shared.schedules.zones import find_zone, in_zone
+from fanfold_shared.sources import Source, Walk
 from fanfold_shared.sources.sql.tables import Tables
-from fanfold_shared.store import live_code
+from fanfold_shared.store import live_code, registry
 from fanfold_shared.store.work import chunks, shards
 from fanfold_shared.store.work.shards import Claim
 
-ONE_CALL = Range(0, 1)  # the source of a plain job, and of a hook
 _RUNS_REMEMBERED = 32
 _NO_WINDOW = (
     "Job {job!r} reads ctx.window, and this run has none: a window is the time between two slots "
     "of a Cron or Every schedule. Name the slot to run, with --slot or slot=."
 )
-
-
-class RunFacts(NamedTuple):
-    run_id: int
-    scheduled_for: datetime
-    window: Window
-    params: Any
-    check_window: Callable[[], None] = lambda: None  # raises if user code may not read it yet
-
-
-class RunContext:
-    """The `ctx` of `over=lambda ctx: ...`. What it writes through `db` is not committed."""
-
-    def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
-        self.run_id, self.scheduled_for = facts.run_id, facts.scheduled_for
-        self.params = facts.params
-        self._facts = facts
-        self._connect = connect
-
-    @property
-    def window(self) -> Window:
-        """The time that the run answers for. No more rows can be committed inside it."""
-        self._facts.check_window()
-        return self._facts.window
-
-    @property
-    def db(self) -> Connection:
-        return self._connect()
-
-
-def _too_late() -> Connection:
-    raise UsageError(
-        "This ctx.db ended when over= returned. In a .then function, use app.engine()."
-    )
-
-
-def source_of(job: Job, facts: RunFacts, connect: Callable[[], Connection]) -> Source:
-    over = job.options.over
-    if over is None or isinstance(over, Source):
-        return over or ONE_CALL
-    with ExitStack() as stack:
-        ctx = RunContext(facts, cache(lambda: stack.enter_context(connect())))
-        source = over(ctx)
-    ctx._connect = _too_late
-    if not isinstance(source, Source):
-        raise UsageError(
-            f"over= of job {job.name!r} returned {source!r:.60}. "
-            "Return Rows(...), Items(...), Range(...) or Broadcast()."
-        )
-    return source
 
 
 class OpenRun:
@@ -101,10 +52,11 @@ class OpenRun:
 
     def wait_for_window(self, claim: Claim) -> None:
         """Postpones the shard before any user code is called, if that code reads the window."""
-        if not (
-            self._must_close_window()
-            and (self.job.names_window or self.job.was_seen_reading_window)
-        ):
+        job = self.job
+        if job.was_seen_reading_window and not claim.settings.reads_window:
+            registry.note_reads_window(self._node.store, claim.row.job_id)
+        is_read = job.names_window or job.was_seen_reading_window or claim.settings.reads_window
+        if not (is_read and self._must_close_window()):
             return
         if claim.row.shape and self.job.names_window:
             self._closing.is_closed = True  # whoever first opened the source has waited
@@ -129,8 +81,8 @@ class OpenRun:
     def _facts(self, params: str) -> RunFacts:
         row = self._row
         zone = find_zone(row.zone)
-        window = Window(row.window_start.astimezone(zone), row.window_end.astimezone(zone))
-        slot = row.scheduled_for.astimezone(zone)
+        window = Window(in_zone(row.window_start, zone), in_zone(row.window_end, zone))
+        slot = in_zone(row.scheduled_for, zone)
         return RunFacts(row.run_id, slot, window, self.job.parse_params(params), self._check_window)
 
     def source(self, claim: Claim) -> Source:

@@ -79,6 +79,12 @@ def revise(
     change.notifications.add(WAKE)
 
 
+def note_reads_window(store: Store, job_id: int) -> None:
+    """Tell all processes of a job whose code hides that it reads `ctx.window`."""
+    with store.change() as change:
+        write(change, job_id, overrides=lock(change, job_id).row.overrides | {"reads_window": True})
+
+
 def register(store: Store, definitions: Definitions) -> None:
     """Make the stored definitions match these, which are those of a process's code."""
     while True:

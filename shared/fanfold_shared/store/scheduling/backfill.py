@@ -13,7 +13,7 @@ from fanfold_shared.schedules import After, Delay, slots
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.scheduling import stand_ins, timetable, triggers, windows
+from fanfold_shared.store.scheduling import job_schedule, stand_ins, triggers, windows
 from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import runs
 from fanfold_shared.store.work import control
@@ -35,22 +35,23 @@ def plan(
     last: When,
     *,
     rerun: bool = False,
-    code: timetable.Code | None = None,
+    code: job_schedule.Code | None = None,
 ) -> list[PlannedSlot]:
     """What to do about each past slot from `first` to `last`. A day includes all its slots."""
-    head = timetable.head_of(store, job)
-    schedule, zone = timetable.schedule_of(head, code), timetable.zone_of(head)
+    head = job_schedule.head_of(store, job)
+    schedule, zone = job_schedule.schedule_of(head, code), job_schedule.zone_of(head)
     if schedule is None or isinstance(schedule, Delay | After):
         raise UsageError(
-            f"The slots of job {job.name!r} cannot be listed: it fires {timetable.in_words(head)}. "
-            "Name the app with --app if that takes its code, or use `fanfold trigger --slot`."
+            f"The slots of job {job.name!r} cannot be listed: it fires "
+            f"{job_schedule.in_words(head)}. Name the app with --app if that takes its code, or "
+            "use `fanfold trigger --slot`."
         )
     start = slots.start_of(slots.read_when(first, zone, "--from"), zone)
     end = slots.end_of(slots.read_when(last, zone, "--to"), zone)
     if end < start:
         raise UsageError(f"--from {first} is later than --to {last}.")
     end = min(end, datetime.fromtimestamp(job.now, UTC))
-    within = takewhile(lambda slot: slot <= end, timetable.slots_from(head, schedule, start))
+    within = takewhile(lambda slot: slot <= end, job_schedule.slots_from(head, schedule, start))
     found = list(islice(within, MOST_SLOTS + 1))
     if len(found) > MOST_SLOTS:
         raise UsageError(

@@ -14,7 +14,7 @@ from fanfold_shared.schedules.days import SAME_DAY_WITHIN, Period
 from fanfold_shared.schedules.slots import slot_before
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.scheduling import timetable
+from fanfold_shared.store.scheduling import job_schedule
 from fanfold_shared.store.schema import runs
 
 
@@ -36,7 +36,7 @@ def find(
     """
     if not slots:
         return {}
-    zone, own = timetable.zone_of(head), set(slots)
+    zone, own = job_schedule.zone_of(head), set(slots)
     starts = [slot_before(schedule, slots[0]) or slots[0], *slots[:-1]]
     periods = [Period(start, slot, zone) for start, slot in zip(starts, slots, strict=True)]
     middles = [period.slot - period.length / 2 for period in periods]
@@ -52,7 +52,7 @@ def find(
     by_window, by_day = {}, {}
     for run in others:
         ran = Period(run.window_start, run.scheduled_for, find_zone(run.zone))
-        if next(timetable.slots_from(head, schedule, ran.slot), None) == ran.slot:
+        if next(job_schedule.slots_from(head, schedule, ran.slot), None) == ran.slot:
             continue
         if (period := by_date.get(ran.day)) and period.is_same_day_as(ran):
             by_day[period.slot] = run

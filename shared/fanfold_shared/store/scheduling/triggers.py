@@ -22,7 +22,7 @@ from fanfold_shared.schedules.options import length_of
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import WAKE, Store
-from fanfold_shared.store.scheduling import backlog, stand_ins, timetable, windows
+from fanfold_shared.store.scheduling import backlog, job_schedule, stand_ins, windows
 from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import keys, runs
 from fanfold_shared.store.work import settle
@@ -48,7 +48,7 @@ class Request:
     slot: When | None = None
     rerun: bool = False
     origin: str = "slot"  # if it has one
-    code: timetable.Code | None = None
+    code: job_schedule.Code | None = None
 
     def __post_init__(self) -> None:
         key, limit = self.key, self.row_limit
@@ -126,7 +126,7 @@ def check_database(store: Store, connection: Connection) -> None:
 
 
 def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
-    zone = timetable.zone_of(job)
+    zone = job_schedule.zone_of(job)
     start_at = job.now
     if isinstance(request.at, timedelta):
         start_at += length_of(request.at, "at=", allow_zero=True)
@@ -155,12 +155,12 @@ def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
 
 
 def _slot_values(store: Store, job: JobRow, request: Request, when: When) -> dict[str, Any]:
-    head = timetable.head_of(store, job)
-    schedule, zone = timetable.schedule_of(head, request.code), timetable.zone_of(head)
+    head = job_schedule.head_of(store, job)
+    schedule, zone = job_schedule.schedule_of(head, request.code), job_schedule.zone_of(head)
     given = slots.read_when(when, zone, "slot=")
     slot, last = slots.start_of(given, zone), slots.end_of(given, zone)
     if schedule is not None and not isinstance(schedule, Delay | After):
-        near = timetable.slots_from(head, schedule, slot)
+        near = job_schedule.slots_from(head, schedule, slot)
         inside = list(islice(takewhile(lambda each: each <= last, near), 2))
         if len(inside) == 1:
             slot = inside[0]
@@ -171,7 +171,7 @@ def _slot_values(store: Store, job: JobRow, request: Request, when: When) -> dic
         elif not isinstance(given, datetime):
             raise UsageError(
                 f"Job {job.name!r} has {'several slots' if inside else 'no slot'} on {given}: it "
-                f"fires {timetable.in_words(head)}. Give slot= a time too, or use a backfill."
+                f"fires {job_schedule.in_words(head)}. Give slot= a time too, or use a backfill."
             )
         # A fixed rate has no times of its own. A rerun may be of an earlier schedule's slot.
         elif not (isinstance(schedule, Every) or (request.rerun and _has_run(store, job, slot))):
@@ -188,12 +188,12 @@ def _slot_values(store: Store, job: JobRow, request: Request, when: When) -> dic
 
 
 def _no_such_slot(job: JobRow, head: JobRow, schedule: Timetable, time: datetime) -> UsageError:
-    zone = timetable.zone_of(head)
+    zone = job_schedule.zone_of(head)
     around = slots.slot_before(schedule, time), next(slots.slots_after(schedule, time), None)
     nearest = " and ".join(slot.astimezone(zone).isoformat() for slot in around if slot)
     return UsageError(
         f"{time.astimezone(zone).isoformat()} is not a slot of job {job.name!r}, which fires "
-        f"{timetable.in_words(head)}. The nearest: {nearest or 'none'}."
+        f"{job_schedule.in_words(head)}. The nearest: {nearest or 'none'}."
     )
 
 
@@ -275,7 +275,7 @@ def _add(
 
 
 def _refuse_used(job: JobRow, slot: datetime, earlier: RunRow | None) -> None:
-    this = f"The slot {slot.astimezone(timetable.zone_of(job))} of job {job.name!r}"
+    this = f"The slot {slot.astimezone(job_schedule.zone_of(job))} of job {job.name!r}"
     cure = "To run all of it again, pass rerun=True (--rerun)."
     if earlier:
         if earlier.state in ("failed", "cancelled"):
