@@ -183,8 +183,8 @@ class Reconciliation:
 
     def _age(self, ctx: Context) -> float:
         store = self._app.store
-        age: float = store.now() - control.find(store, ctx.run_id).started_at
-        return age
+        run = control.find(store, ctx.run_id)
+        return store.now() - (run.started_at or run.created_at)
 
 
 def _pause(age: float) -> float:

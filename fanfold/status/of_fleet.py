@@ -43,7 +43,15 @@ def overview(store: Store) -> Overview:
             active=[_active(Progress(seen, run)) for run in active],
             recent=[RunSummary(**Progress(seen, run).summary()) for run in ended[:_RECENT]],
             alerts=[
-                Alert(**alert._asdict() | {"created_at": moment(alert.created_at)})
+                Alert(
+                    id=alert.id,
+                    kind=alert.kind,
+                    job=alert.job,
+                    run_id=alert.run_id,
+                    message=alert.message,
+                    repeats=alert.repeats,
+                    created_at=moment(alert.created_at),
+                )
                 for alert in fleet.latest_alerts(connection, namespace, _ALERTS)
             ],
             problems=reasons.of_fleet(seen),

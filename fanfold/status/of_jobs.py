@@ -15,8 +15,8 @@ from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.schedules import Cron
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Record, Store
-from fanfold_shared.store.reports.jobs import by_name, histories, with_ids
+from fanfold_shared.store.core import Store
+from fanfold_shared.store.reports.jobs import JobWithSuccess, by_name, histories, with_ids
 from fanfold_shared.store.scheduling import job_schedule
 
 _HISTORY = 20
@@ -39,7 +39,9 @@ def job(store: Store, name: str) -> JobSummary:
         return _summaries(connection, with_ids(connection, [job_id]), _LONG_HISTORY)[0]
 
 
-def _summaries(connection: Connection, rows: Sequence[Record], most: int) -> list[JobSummary]:
+def _summaries(
+    connection: Connection, rows: Sequence[JobWithSuccess], most: int
+) -> list[JobSummary]:
     past: defaultdict[int, list[PastRun]] = defaultdict(list)
     for run in histories(connection, [row.id for row in rows], most):
         past[run.job_id].append(
@@ -54,7 +56,7 @@ def _summaries(connection: Connection, rows: Sequence[Record], most: int) -> lis
     return [_summary(row, past[row.id]) for row in rows]
 
 
-def _summary(row: Record, history: list[PastRun]) -> JobSummary:
+def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:
     coming = job_schedule.next_firings(row, row.now, 1)
     problem = row.problem or ("No live process has its code." if row.absent_since else None)
     return JobSummary(

@@ -92,7 +92,7 @@ def silent_nodes(seen: Snapshot, node_ids: Collection[str]) -> list[Reason]:
 
 def _waiting(progress: Progress) -> Iterator[Reason]:
     run, seen, max_runs = progress.run, progress.seen, progress.settings.max_runs
-    if run.reason:
+    if run.waits_for and run.reason:
         cure = "A ticker releases it."
         yield Reason(code="schedule", message=run.reason, cure=cure, is_fault=False)
     elif run.start_at > seen.now:

@@ -58,18 +58,19 @@ def test_every_role_rides_out_the_database_and_the_broker(make_site, database_ur
             assert "Traceback" not in member.output()
 
 
-@pytest.mark.parametrize("ledger", ["sqlite", "mariadb"])
+@pytest.mark.parametrize("restored_one", ["ledger", None])
 def test_a_database_that_went_back_in_time_fails_the_run(
-    new_database, make_app, start_fleet, ledger
+    new_database, make_app, start_fleet, restored_one
 ):
-    app = make_app(new_database("postgres"), databases={"ledger": new_database(ledger)})
+    app = make_app(new_database("postgres"), databases={"ledger": new_database("mariadb")})
     bank.fill(app.engine("ledger"), 100)
 
     halfway, restored = threading.Event(), threading.Event()
 
     @app.job(over=Rows(bank.holdings, db="ledger"), batch_size=5, concurrency=1)
     def accrue(batch, ctx):
-        if not restored.is_set() and ctx.db.scalar(sa.text("SELECT SUM(touched) FROM holdings")):
+        done = ctx.db.scalar(sa.text("SELECT SUM(touched) FROM holdings"))
+        if done > 15 and not restored.is_set():
             halfway.set()
             raise RetryAfter(0.05)
         bank.touch(batch, ctx)
@@ -79,9 +80,15 @@ def test_a_database_that_went_back_in_time_fails_the_run(
     wait_until(halfway.is_set)
     run.pause()
     wait_until(lambda: not process.node.held)
-    with app.engine("ledger").begin() as restore:
-        restore.execute(bank.holdings.update().values(touched=0))
-        restore.exec_driver_sql("DELETE FROM fanfold_receipts")
+    with app.engine(restored_one).begin() as restore:
+        if restored_one:
+            restore.execute(bank.holdings.update().values(touched=0))
+            restore.exec_driver_sql("DELETE FROM fanfold_receipts")
+        else:
+            restore.exec_driver_sql(
+                "UPDATE fanfold_shards SET cursor = after, done = 0, checkpoints = 0, "
+                "receipt_checkpoints = 0 WHERE state = 'ready'"
+            )
     restored.set()
     assert run.resume().wait(30).state == "failed"
     assert "has lost commits" in run.error

@@ -24,7 +24,7 @@ _DUE = (
 )
 
 
-class DueAlert(Protocol):
+class AlertRow(Protocol):
     id: int
     kind: str
     job: str
@@ -32,6 +32,9 @@ class DueAlert(Protocol):
     message: str
     repeats: int
     created_at: float
+
+
+class DueAlert(AlertRow, Protocol):
     attempts: int
     reached: list[str] | None
 

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, select
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.rows import NodeRow
-from fanfold_shared.store.core import Record
+from fanfold_shared.store.alerts import AlertRow
 from fanfold_shared.store.reports.shards import Pace
 from fanfold_shared.store.schema import alerts, jobs, leaders, nodes, runs, shards
 
@@ -60,7 +60,7 @@ def running(connection: Connection, *which: int | str, by: str) -> list[RunningS
     return list(connection.execute(query))
 
 
-def latest_alerts(connection: Connection, namespace: str, most: int) -> list[Record]:
+def latest_alerts(connection: Connection, namespace: str, most: int) -> list[AlertRow]:
     query = select(*alerts.c["id", "kind", "job", "run_id", "message", "repeats", "created_at"])
     query = query.where(alerts.c.namespace == namespace).order_by(alerts.c.id.desc())
     return list(connection.execute(query.limit(most)))

@@ -1,15 +1,29 @@
 """Jobs, with their latest runs."""
 
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any, Protocol
 
 from sqlalchemy import Connection, func, select, union_all
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.model.rows import JobRow
 from fanfold_shared.model.states import RunState
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import jobs, runs
+
+
+class JobWithSuccess(JobRow, Protocol):
+    succeeded_at: float | None
+
+
+class EarlierRun(Protocol):
+    id: int
+    job_id: int
+    state: RunState
+    scheduled_for: datetime
+    started_at: float | None
+    ended_at: float | None
 
 
 class Outcomes(Protocol):
@@ -40,21 +54,21 @@ _JOBS = select(jobs, NOW.label("now"), _newest("ended_at", "succeeded").label("s
 
 def by_name(
     connection: Connection, namespace: str, search: str | None, after: str | None, most: int
-) -> list[Record]:
+) -> list[JobWithSuccess]:
     query = select(jobs.c.id).where(jobs.c.namespace == namespace, jobs.c.name > (after or ""))
     if search:
         query = query.where(func.lower(jobs.c.name).contains(search.lower(), autoescape=True))
     return with_ids(connection, connection.scalars(query.order_by(jobs.c.name).limit(most)).all())
 
 
-def with_ids(connection: Connection, ids: Collection[int]) -> list[Record]:
+def with_ids(connection: Connection, ids: Collection[int]) -> list[JobWithSuccess]:
     return list(connection.execute(_JOBS.where(jobs.c.id.in_(ids)).order_by(jobs.c.name)))
 
 
-def histories(connection: Connection, job_ids: Collection[int], most: int) -> list[Record]:
+def histories(connection: Connection, job_ids: Collection[int], most: int) -> list[EarlierRun]:
     """The newest runs of each job."""
     columns = runs.c["id", "job_id", "state", "scheduled_for", "started_at", "ended_at"]
-    ids, found = list(job_ids), list[Record]()
+    ids, found = list(job_ids), list[EarlierRun]()
     for start in range(0, len(ids), 100):  # SQLite limits the parts of a union
         parts = [
             select(*columns)

@@ -8,7 +8,6 @@ from sqlalchemy import Connection, case, func, select
 
 from fanfold_shared.model.rows import ShardRow
 from fanfold_shared.model.states import UNFINISHED, ShardKind, ShardState, ShardWait
-from fanfold_shared.store.core import Record
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import shards
 from fanfold_shared.store.work.totals import ROWS_LEFT
@@ -152,10 +151,10 @@ def _claimed_by_worker(run_id: int) -> tuple[Any, ...]:
     return shards.c.run_id == run_id, shards.c.kind != "plan", shards.c.started_at.is_not(None)
 
 
-def some_threads(connection: Connection, run_id: int, most: int) -> list[Record]:
+def some_threads(connection: Connection, run_id: int, most: int) -> list[tuple[str, int]]:
     """The owner and thread of up to `most` shards that workers have claimed."""
     query = select(shards.c.owner, shards.c.slot).where(*_claimed_by_worker(run_id))
-    return list(connection.execute(query.limit(most)))
+    return [(owner, thread) for owner, thread in connection.execute(query.limit(most))]
 
 
 def spans(connection: Connection, run_id: int, now: float, width: float | None) -> list[Claims]:

@@ -9,10 +9,10 @@ from fanfold_shared.db.faults import again_after_deadlock, again_after_disconnec
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.job_settings import JobSettings
-from fanfold_shared.model.rows import JobRow, RunRow
+from fanfold_shared.model.rows import JobRow, NamedRun, RunRow
 from fanfold_shared.model.states import FINAL, RunState
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import Change, Record, Store
+from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import jobs, runs, shards
 from fanfold_shared.store.work import allowance, settle, totals
@@ -25,7 +25,7 @@ _RUN = (
 
 
 @again_after_disconnect
-def find(store: Store, run_id: int) -> Record:
+def find(store: Store, run_id: int) -> NamedRun:
     with store.reading() as connection:
         this = {"run": run_id, "namespace": store.namespace}
         if 0 < run_id < 2**63 and (run := connection.execute(_RUN, this).first()):

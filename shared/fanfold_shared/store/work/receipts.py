@@ -52,8 +52,12 @@ def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
             receipt = connection.execute(_LOCK, this).first()
             if receipt and receipt.epoch > claim.row.epoch:
                 raise ClaimLost(f"shard {claim.id} has a later owner")
-            if (receipt.checkpoints if receipt else 0) < at_least:
-                raise UsageError(_gone_back(database, claim, receipt.done if receipt else 0))
+            checkpoints, done = (receipt.checkpoints, receipt.done) if receipt else (0, 0)
+            if checkpoints < at_least:
+                raise _disagreement(str(database), database, claim, done)
+            # The shard's row follows each commit here, so it is never more than one behind.
+            if checkpoints > progress.checkpoints + 1:
+                raise _disagreement("Fanfold's own database", database, claim, done)
             if receipt and receipt.checkpoints > progress.checkpoints:
                 progress = Progress(*(getattr(receipt, field) for field in Progress._fields))
             values = {"epoch": claim.row.epoch, **progress._asdict()}
@@ -67,11 +71,11 @@ def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
     return progress
 
 
-def _gone_back(database: Database, claim: Claim, rows_kept: int) -> str:
-    return (
-        f"{database} has lost commits of this run, as after a restore or a failover: shard "
-        f"{claim.id} committed {claim.progress.done:,} rows there, and fanfold_receipts now shows "
-        f"{rows_kept:,}. Finished shards may have lost theirs too. Restore Fanfold's database to "
+def _disagreement(behind: str, database: Database, claim: Claim, done: int) -> UsageError:
+    return UsageError(
+        f"{behind} has lost commits of this run, as after a restore or a failover: shard "
+        f"{claim.id} has done {claim.progress.done:,} rows by Fanfold's tables, and {done:,} by "
+        f"fanfold_receipts in {database}. Other shards may differ too. Restore both databases to "
         "the same moment, or start a new run with a `where` that finds the rows still undone."
     )
 

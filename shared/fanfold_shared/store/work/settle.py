@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, bindparam, case, func, insert, select, update
 
@@ -256,7 +256,7 @@ def end(change: Change, job: LockedJob, run: RunRow, state: RunState) -> None:
         if rows and not run.error and not job.settings.plain:
             cause = f"{rows:,} set aside. The last error: {cause}"
         alerts.record(change, "failed", job.name, run.id, f"Run {run.id} failed. {cause}")
-    on_run_end.of_run(change, job, cast(Any, run), state)  # MOVED
+    on_run_end.of_run(change, job, run, state)
 
 
 def abort(change: Change, run_id: int, error: str) -> None:

@@ -78,5 +78,5 @@ def upgrade() -> None:
         op.execute(f"UPDATE fanfold_shards SET {change} WHERE {undone} AND {which}")
     op.execute(
         "UPDATE fanfold_runs SET waits_for = 'ticker', start_at = created_at "
-        "WHERE state IN ('waiting', 'paused') AND reason LIKE 'Waits for a ticker%'"
+        "WHERE state IN ('waiting', 'paused', 'cancelled') AND reason LIKE 'Waits for a ticker%'"
     )
