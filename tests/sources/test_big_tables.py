@@ -5,7 +5,6 @@ import sqlalchemy as sa
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import Items, Range, Rows, Walk, describe
-from fanfold_shared.sources.sql import catalog
 from tests.sources.world import pk
 
 ROWS = 30_000
@@ -137,7 +136,7 @@ def test_a_whale_is_handed_to_another_planner(world, kind):
     assert survey.heaviest[0] == ("user_id=1500", 27_001)
 
 
-def test_without_an_index_the_cure_is_named_and_works(world, kind, monkeypatch):
+def test_without_an_index_the_cure_is_named_and_works(world, kind):
     table = whale_table(world, kind, 1500)
     if kind != "mariadb":
         world.execute("CREATE INDEX partial ON t (user_id, id) WHERE x > 5")
@@ -148,7 +147,6 @@ def test_without_an_index_the_cure_is_named_and_works(world, kind, monkeypatch):
     with pytest.raises(UsageError, match="CREATE INDEX ix_t_user_id_id"):
         Walk(grouped, world).check()
     world.execute(survey.advice)
-    monkeypatch.setattr(catalog, "FRESH_SECONDS", 0)
     assert len(world.run(grouped, rows=500, size=200)) == ROWS
 
 

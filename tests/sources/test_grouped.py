@@ -6,7 +6,6 @@ import sqlalchemy as sa
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import Rows, Walk
 from fanfold_shared.sources.positions import Frame, Step, encode
-from fanfold_shared.sources.sql import catalog
 from tests.sources.world import hit, marked, pk
 
 
@@ -110,7 +109,6 @@ def test_the_index_that_the_key_lacks_is_advised(world, monkeypatch):
     advice = Walk(Rows(totals_of(table)), world).survey().advice
     assert advice == "CREATE INDEX ix_t_user_id ON t (user_id)"
     world.execute(advice)
-    monkeypatch.setattr(catalog, "FRESH_SECONDS", 0)
     assert Walk(Rows(totals_of(table)), world).indexing() == ("ix_t_user_id", None)
 
 

@@ -60,7 +60,8 @@ class Rows(Source):
     """The rows of a table, a table's name, an ORM model or a select, walked by key.
 
     `by` lists the columns that shape the shards, coarse to fine. `keep_together` puts all rows
-    of one value in one batch. `lock` reads FOR UPDATE in the batch's transaction.
+    of one value in one batch. `lock` reads FOR UPDATE in the batch's transaction. `visible_only`
+    accepts that row-level security hides some rows.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Rows(Source):
         db: str | None = None,
         keep_together: Any = None,
         lock: bool = False,
+        visible_only: bool = False,
     ) -> None:
         if db is not None and not isinstance(db, str):
             raise UsageError(
@@ -83,6 +85,7 @@ class Rows(Source):
         self.db = db
         self.keep_together = _columns("keep_together", keep_together)
         self.lock = lock
+        self.visible_only = visible_only
 
     @cached_property
     def table_names(self) -> str:

@@ -47,7 +47,8 @@ def _among(
     if len(keys) == 1 and _are_consecutive(keys[0], lists[0]):
         low, high = (sa.bindparam(None, end(lists[0]), AS_STORED) for end in (min, max))
         return columns[0].between(low, high)
-    if keys[0].on_postgres:
+    has_arrays = any(isinstance(key.reflected.type, sa.ARRAY) for key in keys)
+    if keys[0].on_postgres and not has_arrays:  # PostgreSQL has no arrays of arrays
         # One array a column: a long list of row values overflows the parser's stack.
         arrays = list(map(_array, lists))
         if len(keys) == 1:
@@ -60,7 +61,8 @@ def _among(
     if len(keys) == 1:
         return columns[0].in_(sa.bindparam(None, lists[0], AS_STORED, expanding=True))
     rows = list(zip(*lists, strict=True))
-    if keys[0].on_mysql or not all(_survives_json(value) for each in lists for value in each):
+    on_sqlite = not (keys[0].on_mysql or keys[0].on_postgres)
+    if not on_sqlite or not all(_survives_json(value) for each in lists for value in each):
         return sa.tuple_(*columns).in_(rows)
     # One parameter: SQLite may allow no more than 32,766.
     listed = sa.func.json_each(json.dumps(rows)).table_valued("value")

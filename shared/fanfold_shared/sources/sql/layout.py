@@ -1,9 +1,10 @@
 """A Rows source as one select, with its columns named and a key that is proved unique."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from numbers import Number
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.catalog import TableFacts, schema_and_name
 from fanfold_shared.sources.sql.columns import KeyColumn
 from fanfold_shared.sources.sql.selects import Select
+from fanfold_shared.sources.sql.widths import Widths, widths_of
 
 FactsOf = Callable[[str | None, str], TableFacts]
 
@@ -71,6 +73,11 @@ class Layout:
             # An outer join may hide inside a subquery.
             optional = self.tables[column.table] or isinstance(column.table, sa.Subquery | sa.CTE)
             facts = self.facts(stored.table)
+            if stored.name in facts.signature.composite_columns:
+                raise UsageError(
+                    f"Cannot walk by {name}, which has a composite type. Declare a Table with "
+                    "primary_key=True on other columns that are unique, and leave it out of by=."
+                )
             self._keys[name] = KeyColumn(name, column, stored, facts, self.dialect, optional)
         return self._keys[name]
 
@@ -113,7 +120,11 @@ class Layout:
         if not self.is_grouped or set(names) <= set(self.unique):
             return []
         known = {self.columns[name] for name in (*self.unique, *self.pinned(where))}
-        links = selects.links(self.bare, self.bare.get_final_froms())
+        return self._varying(names, known)
+
+    def _varying(self, names: Sequence[str], known: set[Any]) -> list[str]:
+        """Those of the columns that can differ between rows that agree on the `known` ones."""
+        links = self._links(self.bare, self.bare.get_final_froms())
         for _ in range(len(links) + 1):
             linked = {
                 column
@@ -182,6 +193,85 @@ class Layout:
             isinstance(table, sa.TableClause) and not self.facts(table).is_view for table in stored
         )
 
+    @cached_property
+    def stored_tables(self) -> set[sa.Table]:
+        return {table for each in (self.bare, *self.tables) for table in selects.stored_tables(each)}
+
+    @cached_property
+    def unproved_keys(self) -> list[tuple[TableFacts, tuple[str, ...]]]:
+        """The keys that the walk or `batch.where` relies on and the database does not enforce."""
+        if len(self.tables) == 1 and (self.is_grouped or self.grouped_subquery):
+            return []
+        unproved = []
+        for table in self.tables:
+            is_joined = len(self.tables) > 1  # then any of its keys may be what settles it
+            for key in self._keys_of(table)[: None if is_joined else 1]:
+                stored: list[Any] = list(map(selects.stored_column, key))
+                if any(each is None or each.table is not stored[0].table for each in stored):
+                    continue
+                names = tuple(each.name for each in stored)
+                own = [tuple(each.name for each in key) for key in self._keys_of(stored[0].table)]
+                facts = self.facts(stored[0].table)
+                if names in own and not facts.proves_unique(names):
+                    unproved.append((facts, names))
+        return unproved
+
+    @cached_property
+    def repeats_objects(self) -> bool:
+        """Whether the select shows one model, and can give one of its objects in several rows."""
+        if not self.is_one_model:
+            return False
+        model = sa.inspect(self._attributes[0])
+        own = {table for table, _ in selects.tables_in(model.selectable)}
+        if self.keyed_tables <= own:  # a model can be aliased to a subquery that holds the join
+            stored = {self.key(name).stored.table for name in self.unique}
+            return not stored <= selects.stored_tables(model.mapper.selectable) | {
+                *model.mapper.tables
+            }
+        if self.is_grouped:
+            return bool(self._varying(self.unique, {each for table in own for each in table.c}))
+        # An anti-join keeps only the rows that found no partner.
+        unmatched = {
+            column.table
+            for column in selects.held_to_null(self.select.whereclause)
+            if self._is_walkable(column) and not self._reflected(column).nullable
+        }
+        keys = {table: self._keys_of(table, with_nullable=True) for table in self.tables}
+        links = self._links(self.bare, self.bare.get_final_froms())
+        return not _settle_all(own | unmatched, keys, links)
+
+    @cached_property
+    def widths(self) -> Widths:
+        shown = map(selects.plain, self.select.selected_columns)
+        typed = [
+            (each, self._reflected(each).type if self._is_walkable(each) else each.type)
+            for each in shown
+        ]
+        return widths_of(typed, self.dialect)
+
+    def _reflected(self, column: Any) -> sa.Column[Any]:
+        stored: Any = selects.stored_column(column)
+        return self.facts(stored.table).column(stored.name)
+
+    def _links(self, select: Select, froms: Sequence[Any]) -> list[tuple[Any, Any]]:
+        return [link for link in selects.links(select, froms) if self._compares_as_indexed(*link)]
+
+    def _compares_as_indexed(self, column: Any, other: Any) -> bool:
+        """Unique text can match twice under another type or collation: 1 equals '1' and '01'."""
+        collation = self._collation(column)
+        if collation is None:
+            return True
+        if isinstance(other, sa.BindParameter):
+            return not isinstance(other.value, Number)
+        return collation == self._collation(other)
+
+    def _collation(self, column: Any) -> str | None:
+        """None for anything but a table's column of text."""
+        stored = selects.stored_column(column) if isinstance(column, sa.ColumnClause) else None
+        if stored is None or not isinstance(self._reflected(column).type, sa.String):
+            return None
+        return self.facts(stored.table).collations[self._reflected(column).name] or "default"
+
     @property
     def has_totals(self) -> bool:
         shown = map(selects.plain, self.select.selected_columns)
@@ -197,45 +287,48 @@ class Layout:
         keys = {
             table: self._keys_of(table) for each in froms for table, _ in selects.tables_in(each)
         }
-        links = selects.links(select, froms)
-
-        def settles_all(tables: list[Any]) -> bool:
-            settled = set(tables)
-            for _ in keys:
-                known = {
-                    column
-                    for column, other in links
-                    if isinstance(other, sa.BindParameter)
-                    or getattr(other, "table", None) in settled
-                }
-                settled |= {table for table in keys if any(map(known.issuperset, keys[table]))}
-            return len(settled) == len(keys)
-
+        links = self._links(select, froms)
         needed = list(keys)
         for table in reversed(keys):
             others = [each for each in needed if each is not table]
-            if others and settles_all(others):
+            if others and _settle_all(others, keys, links):
                 needed = others
         if not all(keys[table] for table in needed):
             return []
         return [column for table in needed for column in keys[table][0]]
 
-    def _keys_of(self, table: Any) -> list[list[Any]]:
+    def _keys_of(self, table: Any, with_nullable: bool = False) -> list[list[Any]]:
         if isinstance(table, sa.TableClause):
             columns = {column.name: column for column in table.c}
             declared = [list(table.primary_key)] if list(table.primary_key) else []
+            facts = self.facts(table)
             return declared + [
                 [columns[name] for name in key]
-                for key in self.facts(table).unique_keys
+                for key in facts.unique_keys + (facts.nullable_keys if with_nullable else [])
                 if all(name in columns for name in key)
             ]
         inner = getattr(table, "element", None)
         if isinstance(inner, sa.Select):
             keys = [self._unique_key(inner, selects.without_columns(inner).get_final_froms())]
         else:
-            keys = self._keys_of(inner) if isinstance(inner, sa.FromClause) else []
+            keys = self._keys_of(inner, with_nullable) if isinstance(inner, sa.FromClause) else []
         shown = [[table.corresponding_column(column) for column in key] for key in keys]
         return [key for key in shown if key and all(column is not None for column in key)]
+
+
+def _settle_all(
+    tables: Iterable[Any], keys: dict[Any, list[list[Any]]], links: list[tuple[Any, Any]]
+) -> bool:
+    """Whether one row of each of these tables joins at most one row of every other."""
+    settled = set(tables)
+    for _ in keys:
+        known = {
+            column
+            for column, other in links
+            if isinstance(other, sa.BindParameter) or getattr(other, "table", None) in settled
+        }
+        settled |= {table for table in keys if any(map(known.issuperset, keys[table]))}
+    return settled >= keys.keys()
 
 
 def _named_columns(tables: list[Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored
 from fanfold_shared.sources.sql.keyed import keyed
 from fanfold_shared.sources.sql.layout import Layout
-from fanfold_shared.sources.sql.scoped import Scope, ScopedCondition
+from fanfold_shared.sources.sql.scoped import Scope, ScopedCondition, TableCondition
 from fanfold_shared.sources.sql.selects import Column
 
 Condition = sa.ColumnElement[bool]
@@ -32,15 +32,15 @@ def matching(layout: Layout, where: Column | None, values: Values) -> Condition:
 
     keys = [layout.key(name) for name in layout.unique]
     has_key = keyed(keys, _columns(layout, keys), [values[name] for name in layout.unique])
-    if not layout.is_grouped:
-        return has_key
     table = keys[0].table
-    if _is_taken_whole(table, layout, where):
-        return has_key
-    if isinstance(table, sa.TableClause):
-        return sa.and_(has_key, *_filters(layout, where))
-    own_key = _own_key(layout, table)
-    return _in_groups([key.stored for key in own_key], own_key, layout, where, values)
+    if not layout.is_grouped or _is_taken_whole(table, layout, where):
+        condition = has_key
+    elif isinstance(table, sa.TableClause):
+        condition = sa.and_(has_key, *_filters(layout, where))
+    else:
+        keys = _own_key(layout, table)
+        condition = _in_groups([key.stored for key in keys], keys, layout, where, values)
+    return TableCondition(condition, tuple(dict.fromkeys(key.stored.table.name for key in keys)))
 
 
 def _columns(layout: Layout, keys: list[KeyColumn]) -> list[Column]:

@@ -16,7 +16,10 @@ from fanfold_shared.sources.sql.selects import Column, Select
 # items: the user's columns. locked: the same, FOR UPDATE. lock: FOR UPDATE alone.
 # unfiltered: the user's columns, whatever the filters say.
 # keys: the key columns. seek: one key at an offset. count: how many rows.
-Purpose = Literal["items", "locked", "lock", "unfiltered", "keys", "seek", "count"]
+# sizes: the bytes of each row. total_size: how many rows, and their bytes together.
+Purpose = Literal[
+    "items", "locked", "lock", "unfiltered", "keys", "seek", "count", "sizes", "total_size"
+]
 
 LIMIT, OFFSET, CEILING = "fanfold_limit", "fanfold_offset", "fanfold_ceiling"
 _COMPARE = {"=": operator.eq, ">": operator.gt, "<": operator.lt, "<=": operator.le}
@@ -65,6 +68,9 @@ class Queries:
                 statement = statement.where(self._where)
             if purpose == "count":
                 statement = sa.select(sa.func.count()).select_from(statement.subquery())
+            elif purpose == "total_size":
+                sizes = statement.subquery().c.fanfold_size
+                statement = sa.select(sa.func.count(), sa.func.sum(sizes))
             self._filtered[purpose, pattern] = statement
         parameters = {
             f"fanfold_{number}": self.keys[test.place].bound(test.value)
@@ -89,6 +95,8 @@ class Queries:
         return index.name if is_held else None
 
     def _build(self, purpose: Purpose, segment: Segment) -> Select:
+        if purpose in ("sizes", "total_size"):
+            return self._build_sizes(segment)
         with_items = purpose in ("items", "locked", "unfiltered")
         statement = self._layout.select if with_items else self._layout.bare
         if purpose == "unfiltered":
@@ -119,6 +127,14 @@ class Queries:
         if self._group_length and purpose != "keys":
             return statement
         return statement.limit(sa.bindparam(LIMIT, type_=sa.Integer))
+
+    def _build_sizes(self, segment: Segment) -> Select:
+        layout = self._layout
+        size = (layout.widths.measured + layout.widths.declared).label("fanfold_size")
+        keys = readers(self.keys) if layout.is_grouped else []  # DISTINCT must see them
+        sizes = layout.bare.with_only_columns(size, *keys, maintain_column_froms=True)
+        sizes = sizes.where(*self._conditions(segment)).order_by(*self._order("sizes", segment))
+        return sizes.limit(sa.bindparam(LIMIT, type_=sa.Integer))
 
     def _order(self, purpose: Purpose, segment: Segment) -> list[Column]:
         keys = self.unit if purpose in ("seek", "keys") else self.keys

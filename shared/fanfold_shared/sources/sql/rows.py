@@ -1,7 +1,9 @@
 """The level that walks Rows by key."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -13,7 +15,7 @@ from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.definitions import Rows
 from fanfold_shared.sources.level import Reach, Survey
 from fanfold_shared.sources.positions import Frame, Key, describe_key
-from fanfold_shared.sources.sql import ordering, queries, selects
+from fanfold_shared.sources.sql import ordering, queries, refusals
 from fanfold_shared.sources.sql.columns import canonical
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.matching import matching
@@ -21,7 +23,10 @@ from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Purpose, Queries
 from fanfold_shared.sources.sql.records import record_type, records
 from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
-from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes, has_repeats
+from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes
+
+# A page is in memory several times over: in the driver, as rows, and in the handler's writes.
+MAX_PAGE_BYTES = 4 * 1024 * 1024
 
 Execute = Callable[[Any, dict[str, Any]], sa.Result[Any]]
 
@@ -32,7 +37,10 @@ class RowsLevel:
         self.db = db
         self.layout = layout = tables.layout(db, source.source)
         self.filter = source.where
-        self._check_filter()
+        refusals.check_filter(layout, source.where)
+        refusals.check_objects_come_once(layout)
+        if not source.visible_only:
+            refusals.check_row_security(layout, source.where)
         self._group = tuple(dict.fromkeys(map(layout.name_of, source.keep_together)))
         if frame and not set(layout.unique) <= set(frame.columns) <= layout.columns.keys():
             raise OtherShape(f"{frame.source} cannot be walked by {', '.join(frame.columns)}")
@@ -44,35 +52,10 @@ class RowsLevel:
         self.unit_length = len(self._queries.unit)
         self._last_compared: tuple[Key, str, bool] | None = None
         if frame is None:
-            self._check_null_keys()
+            refusals.check_keys(layout, source.where, tables, db)
         if frame is None and self._group:
             pinned = layout.pinned(source.where)
             ordering.check_grouping(layout, self._group, pinned, self._has_few_rows)
-
-    def _check_filter(self) -> None:
-        if self._source.where is None:
-            return
-        for table in selects.tables_named_by(self._source.where):
-            if table not in self.layout.tables:
-                raise UsageError(
-                    f"where= names a table object, {table.description}, that is not the one given "
-                    "to Rows. Give Rows that same object, or a select that joins it."
-                )
-
-    def _check_null_keys(self) -> None:
-        layout, where = self.layout, self._source.where
-        keys = list(map(layout.key, layout.unique))
-        doubtful = (key.facts for key in keys if key.reflected.nullable and not layout.is_grouped)
-        if not any(self._tables.repeats_a_null_key(self._db, facts) for facts in doubtful):
-            return
-        listed = layout.bare.with_only_columns(*queries.readers(keys), maintain_column_froms=True)
-        with self._tables.reading(self._db) as connection:
-            if has_repeats(connection, listed if where is None else listed.where(where)):
-                raise UsageError(
-                    f"Several rows of {self._source.table_names} have NULL in the primary key "
-                    f"({', '.join(layout.unique)}) and cannot be told apart, so some would be "
-                    "skipped. Give them keys, or leave them out with where=."
-                )
 
     def _by(self) -> tuple[str, ...]:
         """Without the columns that would split the items of a GROUP BY or DISTINCT."""
@@ -126,6 +109,7 @@ class RowsLevel:
         return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self._db))
 
     def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowStretch":
+        size = self._rows_that_fit(after, upto, size)
         if self._group:
             last = self.seek(after, upto, size).key
             stretch = self._read(self._segments(after, last or upto), None, txn)
@@ -140,6 +124,26 @@ class RowsLevel:
             stretch.shorten(size)
             stretch.ended = stretch.ended or stretch.key(size - 1) == upto
         return stretch
+
+    def _rows_that_fit(self, after: Key, upto: Key, size: int) -> int:
+        """How many rows to read, at least one. Drivers load a whole result, so ask beforehand."""
+        widths = self.layout.widths
+        if widths.measured is None:
+            return min(size, max(1, MAX_PAGE_BYTES // max(1, widths.declared)))
+        rows, room, parts = 0, MAX_PAGE_BYTES, self._segments(after, upto)
+        with self._tables.reading(self._db) as connection:
+            for segment in parts:
+                limit = {LIMIT: size - rows}
+                statement, parameters = self._queries.statement("total_size", segment)
+                count, total = connection.execute(statement, parameters | limit).one()
+                if (total or 0) > room:
+                    statement, parameters = self._queries.statement("sizes", segment)
+                    sizes = connection.scalars(statement, parameters | limit).all()
+                    return max(1, rows + bisect_right(list(accumulate(sizes)), room))
+                rows, room = rows + count, room - (total or 0)
+                if rows == size:
+                    break
+        return size
 
     def fetch_one(self, key: Key) -> "RowStretch":
         stretch = self._read([equal_to(key)], 1, None)

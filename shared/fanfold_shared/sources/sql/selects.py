@@ -174,6 +174,31 @@ def tables_named_by(where: Column) -> list[sa.FromClause]:
     return where._from_objects
 
 
+def stored_tables(element: Any) -> set[sa.Table]:
+    """The tables that a select or a condition reads, in subqueries too."""
+    named = (getattr(each, "table", each) for each in visitors.iterate(element))
+    tables = (each.element if isinstance(each, sa.Alias) else each for each in named)
+    return {table._deannotate() for table in tables if isinstance(table, sa.Table)}
+
+
+def conjuncts(where: Any) -> Iterator[Any]:
+    """The parts of a condition that are joined by AND."""
+    if isinstance(where, sa.Grouping):
+        yield from conjuncts(where.element)
+    elif isinstance(where, sa.BooleanClauseList) and where.operator is operators.and_:
+        for each in where.clauses:
+            yield from conjuncts(each)
+    elif where is not None:
+        yield where
+
+
+def held_to_null(where: Any) -> Iterator[Any]:
+    """Each column of which the condition insists that it IS NULL."""
+    for test in conjuncts(where):
+        if getattr(test, "operator", None) is operators.is_ and isinstance(test.right, sa.Null):
+            yield plain(test.left)
+
+
 def links(select: Select, froms: Sequence[Any]) -> list[tuple[Any, Any]]:
     """Each `column = something` of the joins and the filter, by which a column is settled."""
     joined = [pair for each in froms for pair in join_equalities(each)]
@@ -195,16 +220,12 @@ def join_equalities(clause: Any) -> Iterator[tuple[Column, Column]]:
 
 def equalities(where: Any) -> Iterator[tuple[Any, Any]]:
     """Each `column = something` that the condition insists on."""
-    if isinstance(where, sa.Grouping):
-        yield from equalities(where.element)
-    elif isinstance(where, sa.BooleanClauseList) and where.operator is operators.and_:
-        for each in where.clauses:
-            yield from equalities(each)
-    elif isinstance(where, sa.BinaryExpression) and where.operator is operators.eq:
-        left, right = plain(where.left), plain(where.right)
-        for column, other in (left, right), (right, left):
-            if isinstance(column, sa.ColumnClause):
-                yield column, other
+    for test in conjuncts(where):
+        if isinstance(test, sa.BinaryExpression) and test.operator is operators.eq:
+            left, right = plain(test.left), plain(test.right)
+            for column, other in (left, right), (right, left):
+                if isinstance(column, sa.ColumnClause):
+                    yield column, other
 
 
 def stored_column(column: Any) -> sa.ColumnClause[Any] | None:

@@ -13,7 +13,6 @@ from fanfold_shared.sources.sql import catalog, far_dates
 from fanfold_shared.sources.sql.columns import KeyColumn, canonical
 from fanfold_shared.sources.sql.layout import FactsOf, Layout
 from fanfold_shared.sources.sql.ordering import SMALL_TABLE
-from fanfold_shared.sources.sql.selects import Select
 
 T = TypeVar("T")
 
@@ -95,17 +94,6 @@ class Tables:
 
         return self.once(("ceiling", db, key.reflected), highest)
 
-    def repeats_a_null_key(self, db: str | None, facts: catalog.TableFacts) -> bool:
-        """SQLite lets any number of rows share a primary key that holds a NULL."""
-        key = [facts.table.c[name] for each in facts.unique_keys[:1] for name in each]
-        nulls = [column.is_(None) for column in key if column.nullable]
-
-        def search() -> bool:
-            with self.reading(db) as connection:
-                return has_repeats(connection, sa.select(*key).where(sa.or_(*nulls)))
-
-        return bool(nulls) and self.once(("null keys", db, facts.table), search)
-
     def is_small(self, db: str | None, table: sa.Table) -> bool:
         def count() -> bool:
             query = sa.select(sa.literal_column("1", sa.Integer)).select_from(table)
@@ -113,12 +101,6 @@ class Tables:
                 return connection.scalar(query.offset(SMALL_TABLE).limit(1)) is None
 
         return self.once(("small", db, table), count)
-
-
-def has_repeats(connection: sa.Connection, select: Select) -> bool:
-    rows = select.subquery()
-    repeats = sa.select(sa.func.count()).group_by(*rows.c).select_from(rows)
-    return connection.scalar(repeats.having(sa.func.count() > 1).limit(1)) is not None
 
 
 @contextmanager
