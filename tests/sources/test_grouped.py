@@ -104,7 +104,7 @@ def test_a_column_with_one_value_in_each_group_can_be_walked_by(world, users, or
     assert world.items(on_one_day) == [(1,), (2,), (3,)]
 
 
-def test_the_index_that_the_key_lacks_is_advised(world, monkeypatch):
+def test_the_index_that_the_key_lacks_is_advised(world):
     table = world.table("t", pk(), sa.Column("user_id", sa.Integer), sa.Column("day", sa.Integer))
     advice = Walk(Rows(totals_of(table)), world).survey().advice
     assert advice == "CREATE INDEX ix_t_user_id ON t (user_id)"

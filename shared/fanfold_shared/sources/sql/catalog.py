@@ -26,6 +26,7 @@ class Signature(NamedTuple):
     has_loose_keys: bool = False  # a SELECT may give rows that its unique indexes would forbid
     hides_rows: bool = False  # from this user, by row-level security
     composite_columns: tuple[str, ...] = ()
+    has_timeout: bool = False  # PostgreSQL's statement_timeout, which ends a transaction
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,7 @@ SELECT
   -- Only a policy of USING (true), with no restrictive one beside it, is known to hide nothing.
   row_security_active(c.oid) AND NOT (
     SELECT coalesce(
-      bool_or(polpermissive AND pg_get_expr(polqual, polrelid) = 'true') AND bool_and(polpermissive),
-      false
+      bool_or(pg_get_expr(polqual, polrelid) = 'true') AND bool_and(polpermissive), false
     )
     FROM pg_policy
     WHERE polrelid = c.oid AND polcmd IN ('r', '*') AND EXISTS (
@@ -87,7 +87,8 @@ SELECT
     SELECT attname::text FROM pg_attribute
     WHERE attrelid = c.oid AND (SELECT typtype FROM pg_type WHERE oid = atttypid) = 'c'
     ORDER BY attnum
-  )
+  ),
+  current_setting('statement_timeout') <> '0'
 FROM pg_class c WHERE c.oid = to_regclass(:table)
 """)
 _MYSQL_TABLE = "table_schema = coalesce(:schema, database()) AND table_name = :name"
@@ -120,7 +121,7 @@ def _signature(connection: sa.Connection, schema: str | None, name: str) -> Sign
     if connection.dialect.name == "postgresql":
         table = (prefix + quote(name)).replace("%%", "%")  # a value, so the driver needs no escape
         row = connection.execute(_POSTGRES_SIGNATURE, {"table": table}).first()
-        return Signature(row[0], row[1], row[2], tuple(row[3])) if row else Signature("")
+        return Signature(row[0], row[1], row[2], tuple(row[3]), row[4]) if row else Signature("")
     if connection.dialect.name == "sqlite":
         query = f"SELECT sql FROM {prefix}sqlite_master WHERE tbl_name = ? COLLATE NOCASE"
         definition = ";".join(filter(None, connection.exec_driver_sql(query, (name,)).scalars()))
@@ -160,7 +161,7 @@ def _reflect(
         found = list(mysql_indexes(connection.execute(sa.text(query), names).mappings()))
         query = "SELECT column_name, collation_name FROM information_schema.columns"
         listed = connection.execute(sa.text(f"{query} WHERE {_MYSQL_TABLE}"), names)
-        collations |= {column: collation for column, collation in listed}
+        collations |= {row[0]: row[1] for row in listed}
     else:
         found = [
             Index(str(each["name"]), tuple(map(str, each["column_names"])), bool(each["unique"]))

@@ -195,7 +195,9 @@ class Layout:
 
     @cached_property
     def stored_tables(self) -> set[sa.Table]:
-        return {table for each in (self.bare, *self.tables) for table in selects.stored_tables(each)}
+        return {
+            table for each in (self.bare, *self.tables) for table in selects.stored_tables(each)
+        }
 
     @cached_property
     def unproved_keys(self) -> list[tuple[TableFacts, tuple[str, ...]]]:

@@ -40,7 +40,7 @@ def matching(layout: Layout, where: Column | None, values: Values) -> Condition:
     else:
         keys = _own_key(layout, table)
         condition = _in_groups([key.stored for key in keys], keys, layout, where, values)
-    return TableCondition(condition, tuple(dict.fromkeys(key.stored.table.name for key in keys)))
+    return TableCondition(condition, tuple(dict.fromkeys(key.facts.table.name for key in keys)))
 
 
 def _columns(layout: Layout, keys: list[KeyColumn]) -> list[Column]:

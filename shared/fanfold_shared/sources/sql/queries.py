@@ -7,18 +7,24 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from fanfold_shared.sources.positions import Frame
+from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.ordering import serving_index
 from fanfold_shared.sources.sql.segments import Segment
 from fanfold_shared.sources.sql.selects import Column, Select
 
-# items: the user's columns. locked: the same, FOR UPDATE. lock: FOR UPDATE alone.
-# unfiltered: the user's columns, whatever the filters say.
-# keys: the key columns. seek: one key at an offset. count: how many rows.
-# sizes: the bytes of each row. total_size: how many rows, and their bytes together.
 Purpose = Literal[
-    "items", "locked", "lock", "unfiltered", "keys", "seek", "count", "sizes", "total_size"
+    "items",  # the user's columns
+    "locked",  # the same, FOR UPDATE
+    "lock",  # FOR UPDATE alone
+    "unfiltered",  # the user's columns, whatever the filters say
+    "keys",  # the key columns
+    "seek",  # one key at an offset
+    "count",  # how many rows
+    "stride",  # one key at an offset, whatever the filters say
+    "sizes",  # the bytes of each row
+    "total_size",  # how many rows, and their bytes together
 ]
 
 LIMIT, OFFSET, CEILING = "fanfold_limit", "fanfold_offset", "fanfold_ceiling"
@@ -64,7 +70,7 @@ class Queries:
                 quoted = self._layout.dialect.identifier_preparer.quote_identifier(index)
                 hint = f"FORCE INDEX ({quoted})".replace("%", "%%")
                 statement = statement.with_hint(self.keys[0].table, hint)
-            if self._where is not None and purpose != "unfiltered":
+            if self._where is not None and purpose not in ("unfiltered", "stride"):
                 statement = statement.where(self._where)
             if purpose == "count":
                 statement = sa.select(sa.func.count()).select_from(statement.subquery())
@@ -101,6 +107,8 @@ class Queries:
         statement = self._layout.select if with_items else self._layout.bare
         if purpose == "unfiltered":
             statement = self._layout.unfiltered
+        elif purpose == "stride":
+            statement, purpose = selects.without_columns(self._layout.unfiltered), "seek"
         statement = statement.where(*self._conditions(segment))
         if not with_items:
             statement = statement.add_columns(

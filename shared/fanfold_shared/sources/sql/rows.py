@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
@@ -50,6 +51,7 @@ class RowsLevel:
         self.frame = frame or self._new_frame()
         self._queries = Queries(layout, self.frame, len(self._group), source.where)
         self.unit_length = len(self._queries.unit)
+        self._stride = tables.stride(source)
         self._last_compared: tuple[Key, str, bool] | None = None
         if frame is None:
             refusals.check_keys(layout, source.where, tables, db)
@@ -109,12 +111,49 @@ class RowsLevel:
         return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self._db))
 
     def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowStretch":
+        if txn and self.reads_in(txn) and self._may_time_out():
+            # A timeout would end the batch's transaction, so learn the stride outside it.
+            self.seek(after, upto, size + 1)
+        return self._first_found(after, upto, partial(self._fetch, size=size, txn=txn))
+
+    def _may_time_out(self) -> bool:
+        is_filtered = self.filter is not None or self.layout.select.whereclause is not None
+        return is_filtered and self._queries.keys[0].facts.signature.has_timeout
+
+    def _first_found(
+        self, after: Key, upto: Key, read: Callable[[Key, Key], "RowStretch"]
+    ) -> "RowStretch":
+        """The rows of the first stride that has any."""
+
+        def search() -> RowStretch:
+            for start, end in self._stride.ranges(after, upto, self._key_ahead):
+                stretch = read(start, end)
+                if stretch.items:
+                    stretch.ended = stretch.ended and end == upto
+                    break
+            return stretch
+
+        return self._stride.retrying(search)
+
+    def _key_ahead(self, after: Key, upto: Key, rows: int) -> Key | None:
+        """At least this many rows ahead, with no filter, and at most as many for each segment."""
+        parts = self._segments(after, upto)
+        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+            for segment in parts:
+                statement, parameters = self._queries.statement("stride", segment)
+                if row := connection.execute(statement, {**parameters, OFFSET: rows}).first():
+                    return tuple(map(canonical, row[1:]))
+        return None
+
+    def _fetch(
+        self, after: Key, upto: Key, size: int, txn: BatchTransaction | None
+    ) -> "RowStretch":
         size = self._rows_that_fit(after, upto, size)
         if self._group:
-            last = self.seek(after, upto, size).key
+            last = self._seek(after, upto, size).key
             stretch = self._read(self._segments(after, last or upto), None, txn)
             if last and not stretch.items:  # deleted since the seek, which is not the end
-                return self.fetch(last, upto, size, txn)
+                return self._fetch(last, upto, size, txn)
             stretch.ended = last in (None, upto)
         else:
             # One row more tells whether the range ends here, but is not worth a lock.
@@ -232,8 +271,11 @@ class RowsLevel:
         return items, rows if hidden else items
 
     def keys(self, after: Key, upto: Key, size: int) -> "RowStretch":
+        return self._first_found(after, upto, partial(self._keys, size=size))
+
+    def _keys(self, after: Key, upto: Key, size: int) -> "RowStretch":
         # Groups are ranked before LIMIT applies, so they need a near bound.
-        last = self.seek(after, upto, size + 1).key if self._group else None
+        last = self._seek(after, upto, size + 1).key if self._group else None
         parts = self._segments(after, last or upto)
         stretch = RowStretch(self, self._queries.trailing_places, bool(self._group))
         with self._tables.reading_keys(self._db, self._queries.keys) as connection:
@@ -245,12 +287,24 @@ class RowsLevel:
                 if len(stretch.items) > size:
                     break
         if last and not stretch.items:  # deleted since the seek
-            return self.keys(last, upto, size)
+            return self._keys(last, upto, size)
         stretch.ended = last is None and len(stretch.items) <= size
         stretch.shorten(size)
         return stretch
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:
+        def search() -> Reach:
+            passed = 0
+            for start, end in self._stride.ranges(after, upto, self._key_ahead):
+                reach = self._seek(start, end, rows - passed)
+                if reach.key is not None:
+                    return Reach(reach.key, rows)
+                passed += reach.rows
+            return Reach(None, passed)
+
+        return self._stride.retrying(search)
+
+    def _seek(self, after: Key, upto: Key, rows: int) -> Reach:
         passed, parts = 0, self._segments(after, upto)
         with self._tables.reading_keys(self._db, self._queries.keys) as connection:
             for segment in parts:
@@ -345,7 +399,7 @@ class RowStretch:
     def snapshot(self, part: slice) -> RowsSnapshot:
         source = self._db, self._layout, self._frame, self._filter
         read = self.items[part], self._rows[part], self._places
-        return RowsSnapshot(*source, *read, self.is_locked)
+        return RowsSnapshot(*source, *read, self.is_locked, unit_length=len(self._unit_places))
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
         rows, names = self._rows[:count], self._layout.matched

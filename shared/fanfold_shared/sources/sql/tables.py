@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from threading import RLock
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
@@ -13,6 +14,7 @@ from fanfold_shared.sources.sql import catalog, far_dates
 from fanfold_shared.sources.sql.columns import KeyColumn, canonical
 from fanfold_shared.sources.sql.layout import FactsOf, Layout
 from fanfold_shared.sources.sql.ordering import SMALL_TABLE
+from fanfold_shared.sources.sql.strides import Stride
 
 T = TypeVar("T")
 
@@ -34,6 +36,7 @@ class Tables:
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
         self._learnt: dict[Hashable, Any] = {}
+        self._strides: WeakKeyDictionary[Any, Stride] = WeakKeyDictionary()
         self._lock = RLock()
 
     def once(self, question: Hashable, answer: Callable[[], T]) -> T:
@@ -93,6 +96,10 @@ class Tables:
                 return canonical(connection.scalar(key.highest))
 
         return self.once(("ceiling", db, key.reflected), highest)
+
+    def stride(self, source: Any) -> Stride:
+        with self._lock:
+            return self._strides.setdefault(source, Stride())
 
     def is_small(self, db: str | None, table: sa.Table) -> bool:
         def count() -> bool:

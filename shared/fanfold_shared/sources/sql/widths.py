@@ -21,7 +21,8 @@ class Widths(NamedTuple):
 
 def widths_of(columns: Iterable[tuple[Column, Any]], dialect: sa.Dialect) -> Widths:
     """Takes each selected column with its type."""
-    declared, measured = 0, None
+    declared = 0
+    measured: Column | None = None
     for column, kind in columns:
         length = getattr(kind, "length", None)
         if isinstance(kind, _FIXED):
