@@ -100,7 +100,7 @@ def _reasons(reasons: Iterable[Reason], prefix: str = "") -> Lines:
 def _shards(title: str, shards: Iterable[Activity]) -> Lines:
     return _table(
         title,
-        ">run|>shard|process|>slot|>rows|at|>last checkpoint",
+        ">run|>shard|process|>thread|>rows|at|>last checkpoint",
         (
             (
                 *(str(each.run_id), str(each.shard_id), each.node, each.slot),
@@ -119,11 +119,11 @@ def overview(view: Overview) -> Lines:
     yield _text(f"{view.namespace}: {counts}", "bold")
     yield _text(
         f"Leader: {view.leader or 'none'}. Processes: {view.processes}. "
-        f"Planner slots: {view.planner_slots}."
+        f"Planner threads: {view.planner_slots}."
     )
     yield from _reasons(view.problems)
     queues = ((q.name, q.workers, q.slots, q.busy, q.queued) for q in view.queues)
-    yield from _table("Queues", "queue|>workers|>slots|>busy|>queued", queues)
+    yield from _table("Queues", "queue|>workers|>threads|>busy|>queued", queues)
     yield from _table(
         "Active runs",
         ">run|job|state|>progress|>done|>failed|>rate|>time left",
@@ -230,7 +230,7 @@ def workers(view: list[Worker]) -> Lines:
         yield Text("No process is running. Start `fanfold serve`, or each role by itself.")
     yield from _table(
         None,
-        "process|roles|queues|>busy|>slots|>last seen|state",
+        "process|roles|queues|>busy|>threads|>last seen|state",
         (
             (
                 each.id,
@@ -248,7 +248,7 @@ def workers(view: list[Worker]) -> Lines:
 @group()
 def plan(view: "Plan") -> Lines:
     if view.source is None:
-        yield _text(f"{view.job} is a plain job: one call, on one slot.")
+        yield _text(f"{view.job} is a plain job: one call, on one thread.")
         return
     yield _text(f"{view.job} runs over {view.source}", "bold")
     kind = "Parents" if view.inner_sources else "Rows"

@@ -169,7 +169,7 @@ def test_many_small_parents_make_few_shards_and_cost_a_query_each(world):
     assert len(shards) == 10 and len(statements) < 30
     with world.statements() as statements:
         assert len(world.items(source, *shards[3])) == 3000
-    assert len(statements) <= 1001
+    assert len(statements) <= 1000 + 2  # and, once a run, the table's signature and highest key
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

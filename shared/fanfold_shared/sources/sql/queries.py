@@ -139,7 +139,7 @@ class Queries:
     def _build_sizes(self, segment: Segment) -> Select:
         layout = self._layout
         size = (layout.widths.measured + layout.widths.declared).label("fanfold_size")
-        keys = readers(self.keys) if layout.is_grouped else []  # DISTINCT must see them
+        keys = [key.column for key in self.keys if layout.is_grouped]  # DISTINCT must see them
         sizes = layout.bare.with_only_columns(size, *keys, maintain_column_froms=True)
         sizes = sizes.where(*self._conditions(segment)).order_by(*self._order("sizes", segment))
         return sizes.limit(sa.bindparam(LIMIT, type_=sa.Integer))

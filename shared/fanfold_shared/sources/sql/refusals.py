@@ -26,12 +26,14 @@ def check_filter(layout: Layout, where: Column | None) -> None:
             )
 
 
-def check_row_security(layout: Layout, where: Column | None) -> None:
+def check_row_security(
+    layout: Layout, where: Column | None, tables: Tables, db: str | None
+) -> None:
     if layout.dialect.name != "postgresql":
         return
     filtering = [] if where is None else selects.stored_tables(where)
     for table in {*layout.stored_tables, *filtering}:
-        if layout.facts(table).signature.hides_rows:
+        if tables.facts(db, table.schema, table.name).signature.hides_rows:
             raise UsageError(
                 f"Row-level security may hide rows of {table.fullname} from this database user, "
                 "and the run would succeed without them. Give the user BYPASSRLS or a policy "

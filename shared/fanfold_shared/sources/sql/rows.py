@@ -41,7 +41,7 @@ class RowsLevel:
         refusals.check_filter(layout, source.where)
         refusals.check_objects_come_once(layout)
         if not source.visible_only:
-            refusals.check_row_security(layout, source.where)
+            refusals.check_row_security(layout, source.where, tables, db)
         self._group = tuple(dict.fromkeys(map(layout.name_of, source.keep_together)))
         if frame and not set(layout.unique) <= set(frame.columns) <= layout.columns.keys():
             raise OtherShape(f"{frame.source} cannot be walked by {', '.join(frame.columns)}")

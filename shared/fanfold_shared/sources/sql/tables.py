@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -61,17 +62,19 @@ class Tables:
         ):
             yield connection
 
+    def facts(self, db: str | None, schema: str | None, name: str) -> catalog.TableFacts:
+        def reflect() -> catalog.TableFacts:
+            with self.reading(db) as connection:
+                return catalog.table_facts(connection, schema, name)
+
+        return self.once(("facts", db, schema, name), reflect)
+
     def layout(self, db: str | None, source: Any) -> Layout:
+        facts_of = partial(self.facts, db)
+
         def dialect() -> sa.Dialect:
             with self.reading(db) as connection:
                 return connection.dialect
-
-        def facts_of(schema: str | None, name: str) -> catalog.TableFacts:
-            def reflect() -> catalog.TableFacts:
-                with self.reading(db) as connection:
-                    return catalog.table_facts(connection, schema, name)
-
-            return self.once(("facts", db, schema, name), reflect)
 
         def build(facts_of: FactsOf = facts_of) -> Layout:
             return Layout(source, facts_of, self.once(("dialect", db), dialect))
