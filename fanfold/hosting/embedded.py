@@ -94,7 +94,9 @@ def _see_through(
                 for unserved in control.unserved_before(store, run):
                     control.adopt(store, unserved, node)
                 if run.state == "waiting" and not has_warned:
-                    log.warning("Run %d waits for the job's earlier runs to end", run_id)
+                    is_early = run.start_at > store.now()
+                    what = "its start time" if is_early else "the job's earlier runs to end"
+                    log.warning("Run %d waits for %s", run_id, what)
                     has_warned = True
             watch(run_id)
         except Exception as error:

@@ -24,6 +24,7 @@ from tests.scheduling.helpers import (
     records,
     times,
 )
+from tests.waiting import wait_until
 
 
 def test_cron_gives_slot_and_window_in_its_zone_and_owes_nothing_for_the_past(toy):
@@ -228,3 +229,17 @@ def test_slots_owed_by_a_schedule_that_is_gone_leave_a_record(
         registry.register(toy.store, {"job": deployed})
         clock.advance(0)
         assert (times(clock.runs()), records(clock.runs())) == (ran, left_out)
+
+
+def test_the_clock_fires_the_follower_of_a_run_that_ended_before_it_looked(toy, monkeypatch):
+    define(toy, Cron("0 * * * *"), "first")
+    define(toy, After("first"), "second")
+    with Clock(toy, START) as clock:
+        fire = clock._fire
+
+        def fire_and_fall_behind():
+            fire()
+            wait_until(lambda: all(run.state != "running" for run in clock.runs()))
+
+        monkeypatch.setattr(clock, "_fire", fire_and_fall_behind)
+        assert [run.state for run in clock.advance(HOUR)] == ["succeeded"] * 2

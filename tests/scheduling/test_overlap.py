@@ -45,6 +45,8 @@ def test_a_backfill_of_a_pause_runs_its_slots_and_not_their_time_again(toy):
         clock.advance(HOUR)
         steps = backfill.plan(toy.store, toy.job_row("job"), hour(0), hour(4))
         assert ["empty window" in step.why for step in steps] == [False, False, True, True, False]
+        again = backfill.plan(toy.store, toy.job_row("job"), hour(0), hour(2), rerun=True)
+        assert [step.action for step in again] == ["run", "rerun", "rerun"]
         backfill.carry_out(toy.store, toy.job_row("job"), steps, triggers.Request())
         toy.trigger("job", slot=hour(3), rerun=True)
         clock.advance(0)

@@ -58,7 +58,7 @@ class OpenRun:
         is_read = job.names_window or job.was_seen_reading_window or claim.settings.reads_window
         if not (is_read and self._must_close_window()):
             return
-        if claim.row.shape and self.job.names_window:
+        if claim.row.shape and job.names_window:
             self._closing.is_closed = True  # whoever first opened the source has waited
             return
         with self._waiting:

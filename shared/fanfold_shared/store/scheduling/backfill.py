@@ -63,17 +63,20 @@ def plan(
         by_slot: dict[datetime, RunRow] = {
             run.scheduled_for: run for run in connection.execute(history)
         }
-        is_by_window = registry.settings_of(job).reads_window and not rerun
+        is_by_window = registry.settings_of(job).reads_window
         near = windows.runs_near(connection, job.id, Span(start, end)) if is_by_window else ()
     by_slot = stand_ins.find(store, job, head, schedule, found) | by_slot
     steps = (_step(job, slot, by_slot.get(slot), rerun) for slot in found)
-    noted = (_note_if_covered(step, near) if step.action == "run" else step for step in steps)
+    noted = (_if_covered(step, near, rerun) for step in steps)
     return [step._replace(slot=step.slot.astimezone(zone)) for step in noted]
 
 
-def _note_if_covered(step: PlannedSlot, near: Sequence[windows.SlotRun]) -> PlannedSlot:
-    for run in near:
+def _if_covered(step: PlannedSlot, near: Sequence[windows.SlotRun], rerun: bool) -> PlannedSlot:
+    """A slot that was skipped has its time in a later run's window."""
+    for run in near if step.action == "run" else ():
         if run.window_start < step.slot <= run.window_end:
+            if rerun:
+                return step._replace(action="rerun", why=f"run {run.id} has that time")
             return step._replace(why=f"with an empty window, since run {run.id} has that time")
     return step
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import bindparam, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.model.states import LIVE
@@ -70,8 +70,8 @@ def open_runs(change: Change, job_ids: Collection[int]) -> dict[int, list[RunRow
     return by_job
 
 
-def has_run(change: Change, job_id: int, slot: datetime | None) -> bool:
-    return change.execute(_OF_SLOT, {"job": job_id, "slot": slot}).first() is not None
+def has_run(connection: Connection, job_id: int, slot: datetime | None) -> bool:
+    return connection.execute(_OF_SLOT, {"job": job_id, "slot": slot}).first() is not None
 
 
 class Backlog:

@@ -56,15 +56,15 @@ class Tick:
     """What to do about one job, worked out from its row before it is locked."""
 
     row: JobRow
-    followed: Spec | None = None
-    slots: Sequence[datetime] = ()
+    followed: Spec | None = None  # the schedule that gave the slots
+    slots: Sequence[datetime] = ()  # those that are due
     behind: str = "all"
     last_slot: datetime | None = None
     next_slot: datetime | None = None
     window_start: datetime | None = None  # for the job's very first run
     has_more: bool = False  # further slots are due already
     look_again: bool = False  # at once, for a new schedule to take over
-    is_absent: bool = False
+    is_absent: bool = False  # no live process has the job
     is_dropped: bool = False  # the slots are owed by a schedule that has been removed
     has_unknown: bool = False  # more may be owed, by code that is gone
     first_period: Period | None = None  # of its first slot, if the schedule may be new
@@ -123,12 +123,11 @@ def _apply(
     if tick.problem and not row.problem:
         alerts.record(change, "schedule", job.name, None, tick.problem)
     # A job that has never run owes nothing for the past.
-    if tick.passed_slot and has_run(change, job.id, row.covered_upto):
+    if tick.passed_slot and has_run(change.connection, job.id, row.covered_upto):
         tick = replace(tick, next_slot=tick.passed_slot)
 
-    backlog = Backlog(
-        change, job, unfinished, (row.followed or tick.followed or {}).get("tz", "UTC")
-    )
+    zone = (row.followed or tick.followed or {}).get("tz", "UTC")
+    backlog = Backlog(change, job, unfinished, zone)
     backlog.covered_upto = row.covered_upto or tick.window_start
     is_delay = (tick.followed or {}).get("kind") == "delay"
     if is_delay:
@@ -142,24 +141,24 @@ def _apply(
         _fire(change, job, tick, backlog, patience)
     if tick.has_unknown:
         backlog.record([datetime.fromtimestamp(job.now, UTC)], policy.UNKNOWN)
-    looks = [tick.next_slot.timestamp()] if tick.next_slot else []
+    due_times = [tick.next_slot.timestamp()] if tick.next_slot else []
     if backlog.added or backlog.waiting or followers:
         if job.settings.behind == "replace" and (backlog.added or backlog.waiting):
             _make_room(change, job, backlog)
         settle.admit(change, job)
         if backlog.added > backlog.room or backlog.waiting:
-            looks.append(_report_overdue(change, job, backlog, patience))
+            due_times.append(_report_overdue(change, job, backlog, patience))
     if tick.problem:
-        looks = [job.now + _BROKEN_SECONDS]
+        due_times = [job.now + _BROKEN_SECONDS]
     elif tick.look_again:
-        looks = [job.now]
+        due_times = [job.now]
     elif job.settings.paused and is_delay:
-        looks = []  # resuming it calls the ticker back
+        due_times = []  # resuming it calls the ticker back
     values: dict[str, Any] = {
         "last_slot": tick.last_slot,
         "next_slot": tick.next_slot,
         # A long catch-up goes to the back of the queue, so that other jobs fire meanwhile.
-        "due_at": (job.now if tick.has_more else min(looks, default=None)),
+        "due_at": (job.now if tick.has_more else min(due_times, default=None)),
         "absent_since": row.absent_since if is_removed and tick.has_more else None,
         "problem": tick.problem,
     }

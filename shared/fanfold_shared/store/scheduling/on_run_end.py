@@ -76,10 +76,12 @@ def _follow(change: Change, job: LockedJob, run: RunRow) -> None:
     elif run.origin == "schedule" and (row.covered_upto is None or slot > row.covered_upto):
         backlog.offer([slot], job.settings.behind or "all", False, **_WAITS_FOR_TICKER)
     elif run.slot is None:  # a rerun or a manual run, which does its window again
-        is_first = run.origin != "manual" and not has_run(change, job.id, slot)
+        is_first = run.origin != "manual" and not has_run(change.connection, job.id, slot)
         times = {"scheduled_for": slot, "slot": slot if is_first else None, **window.as_columns()}
         backlog.add_run(origin=run.origin, **times, **_WAITS_FOR_TICKER)
-    elif not has_run(change, job.id, slot):  # asked for, or retried, so never merged or dropped
+    elif not has_run(
+        change.connection, job.id, slot
+    ):  # asked for, or retried, so never merged or dropped
         origin = "slot" if run.origin == "schedule" else run.origin
         backlog.add_out_of_turn(slot, window, origin=origin, **_WAITS_FOR_TICKER)
     backlog.save(due_at=0)

@@ -5,9 +5,8 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta
 from functools import cache
-from itertools import islice, takewhile
 from typing import Any
 
 from sqlalchemy import Connection, Insert, Table, bindparam, delete, exc, insert, select
@@ -17,12 +16,12 @@ from fanfold_shared.db.faults import again_after_deadlock
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import JobRow, RunRow
-from fanfold_shared.schedules import After, Delay, Every, Timetable, slots
+from fanfold_shared.schedules import slots
 from fanfold_shared.schedules.options import length_of
 from fanfold_shared.schedules.slots import When
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import WAKE, Store
-from fanfold_shared.store.scheduling import backlog, job_schedule, stand_ins, windows
+from fanfold_shared.store.scheduling import backlog, job_schedule, named_slots, windows
 from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import keys, runs
 from fanfold_shared.store.work import settle
@@ -81,8 +80,9 @@ def trigger(store: Store, job: JobRow, request: Request) -> int:
         run = _add(
             change.connection, job, request, values, lambda query: change.execute(query).first()
         )
-        if request.origin == "slot" and run.window_start == run.window_end < run.scheduled_for:
-            _warn_of_empty_window(job, run)
+        is_covered = run.window_start == run.window_end < run.scheduled_for
+        if is_covered and request.origin == "slot" and registry.settings_of(job).reads_window:
+            log.warning("The window of run %d is empty, since another run has that time", run.id)
         # If the job is busy, the sweeper or the next run to end starts this one.
         locked = registry.try_lock(change, job.id)
         if locked:
@@ -100,7 +100,6 @@ def trigger_within(store: Store, connection: Connection, job: JobRow, request: R
             "With db=, slot= must be one that has passed: an open transaction that holds a coming "
             "slot would hold up the ticker."
         )
-
     if request.slot is not None:
         # On SQLite the caller may be the one writer, whose own runs only it can see.
         with nullcontext(connection) if store.database.is_sqlite else store.reading() as reading:
@@ -155,93 +154,30 @@ def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
 
 
 def _slot_values(store: Store, job: JobRow, request: Request, when: When) -> dict[str, Any]:
-    head = job_schedule.head_of(store, job)
-    schedule, zone = job_schedule.schedule_of(head, request.code), job_schedule.zone_of(head)
-    given = slots.read_when(when, zone, "slot=")
-    slot, last = slots.start_of(given, zone), slots.end_of(given, zone)
-    if schedule is not None and not isinstance(schedule, Delay | After):
-        near = job_schedule.slots_from(head, schedule, slot)
-        inside = list(islice(takewhile(lambda each: each <= last, near), 2))
-        if len(inside) == 1:
-            slot = inside[0]
-            if not request.rerun and request.origin != "backfill":  # whose plan has looked
-                other = stand_ins.find(store, job, head, schedule, inside).get(slot)
-                if other and not _has_key(store, job, request.key):
-                    _refuse_used(job, slot, other)
-        elif not isinstance(given, datetime):
-            raise UsageError(
-                f"Job {job.name!r} has {'several slots' if inside else 'no slot'} on {given}: it "
-                f"fires {job_schedule.in_words(head)}. Give slot= a time too, or use a backfill."
-            )
-        # A fixed rate has no times of its own. A rerun may be of an earlier schedule's slot.
-        elif not (isinstance(schedule, Every) or (request.rerun and _has_run(store, job, slot))):
-            raise _no_such_slot(job, head, schedule, slot)
-    start = slots.slot_before(schedule, slot) or slot
-    return {
-        "origin": request.origin,
-        "zone": str(zone),
-        "scheduled_for": slot,
-        "slot": slot,
-        "window_start": start.astimezone(UTC),
-        "window_end": slot,
-    }
-
-
-def _no_such_slot(job: JobRow, head: JobRow, schedule: Timetable, time: datetime) -> UsageError:
-    zone = job_schedule.zone_of(head)
-    around = slots.slot_before(schedule, time), next(slots.slots_after(schedule, time), None)
-    nearest = " and ".join(slot.astimezone(zone).isoformat() for slot in around if slot)
-    return UsageError(
-        f"{time.astimezone(zone).isoformat()} is not a slot of job {job.name!r}, which fires "
-        f"{job_schedule.in_words(head)}. The nearest: {nearest or 'none'}."
-    )
+    slot = named_slots.find(store, job, when, request.code, rerun=request.rerun)
+    # A backfill's plan has looked already.
+    is_checked = request.rerun or request.origin == "backfill"
+    if not is_checked and (other := slot.stand_in()) and not _has_key(store, job, request.key):
+        _refuse_used(job, slot.period.end, other)
+    times = {"scheduled_for": slot.period.end, "slot": slot.period.end, **slot.period.as_columns()}
+    return {"origin": request.origin, "zone": str(slot.zone), **times}
 
 
 def _window(
     connection: Connection, job: JobRow, request: Request, run: dict[str, Any], is_locked: bool
 ) -> dict[str, datetime]:
-    """The part of a slot's own period that no other run has. A rerun does all of it."""
-    period = Span(run["window_start"], run["window_end"])
-    if request.rerun or period.start == period.end:
+    """A rerun keeps its slot's whole period."""
+    if request.rerun:
         return {}
-    nothing = Span(period.start, period.start)
-    start, covered = period.start, job.covered_upto
-    is_ahead = covered is not None and covered < period.end
-    is_skipped = period.end.timestamp() <= job.now and period.end < (
-        job.next_slot or windows.FOR_EVER
-    )
-    if covered and is_ahead and is_skipped:
-        if not is_locked:  # the ticker cannot see this run, so the time is left to its next
-            return nothing.as_columns()
-        start = covered  # as the next scheduled run would, it takes all the skipped time
-    wanted = Span(max(start, job.forgotten_upto or start), period.end)
-    taken = windows.of(windows.runs_near(connection, job.id, wanted))
-    taken += windows.not_done_upstream(connection, job, Span(wanted.start, period.start))
-    gaps = windows.gaps(wanted, taken)
-    if len(gaps) > 1 and not is_ahead:
-        raise UsageError(
-            f"Other runs of job {job.name!r} have done the middle of the window from "
-            f"{period.start} to {period.end}. To do all of it, pass rerun=True (--rerun)."
-        )
-    return (gaps[-1] if gaps else nothing).as_columns()
-
-
-def _warn_of_empty_window(job: JobRow, run: RunRow) -> None:
-    if registry.settings_of(job).reads_window:
-        log.warning("The window of run %d is empty, since another run has that time", run.id)
+    period = Span(run["window_start"], run["window_end"])
+    return named_slots.window(connection, job, period, is_locked).as_columns()
 
 
 def _has_key(store: Store, job: JobRow, key: str | None) -> bool:
-    return key is not None and _exists(store, job_id=job.id, key=key)
-
-
-def _has_run(store: Store, job: JobRow, slot: datetime) -> bool:
-    return _exists(store, job_id=job.id, slot=slot)
-
-
-def _exists(store: Store, **columns: object) -> bool:
+    if key is None:
+        return False
     with store.reading() as connection:
-        return connection.execute(_RUN.filter_by(**columns)).first() is not None
+        return connection.execute(_RUN.filter_by(job_id=job.id, key=key)).first() is not None
 
 
 def _add(

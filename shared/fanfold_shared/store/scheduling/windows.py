@@ -12,7 +12,7 @@ from fanfold_shared.model.states import RunState
 from fanfold_shared.store import registry
 from fanfold_shared.store.schema import Moment, runs
 
-FOR_EVER = datetime(9999, 1, 1, tzinfo=UTC)
+_FOR_EVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Span(NamedTuple):
@@ -48,7 +48,7 @@ _NEXT_SCHEDULED = (
 _NEAR = (
     select(*runs.c["id", "state", "slot", "zone", "window_start", "window_end"])
     .where(_OF_JOB, runs.c.slot >= bindparam("start"))
-    .where(runs.c.slot <= func.coalesce(_NEXT_SCHEDULED, bindparam("never", FOR_EVER, Moment)))
+    .where(runs.c.slot <= func.coalesce(_NEXT_SCHEDULED, bindparam("never", _FOR_EVER, Moment)))
     .order_by(runs.c.slot)
 )
 
