@@ -13,7 +13,7 @@ from fanfold.cli import cli
 from fanfold_shared.model import limits
 from fanfold_shared.model.jobs import Options
 from fanfold_shared.model.settings import Settings
-from fanfold_shared.sources import definitions
+from fanfold_shared.sources import integers, protocol
 from tests.manual.pages import PAGES, ROOT, blocks, prose, spans, text_of
 
 PROGRAM = typer.main.get_command(cli)
@@ -85,8 +85,8 @@ def test_the_reference_has_every_name_option_command_and_setting():
         ("Rows set aside in a run", limits.FAILED_ROWS),
         ("Counters in a run", limits.COUNTERS),
         ("Params, as JSON", limits.PARAMS_BYTES // 1024),
-        ("Levels of a source", definitions.MAX_LEVELS),
-        ("Values in `Items`", definitions.MAX_ITEMS),
+        ("Levels of a source", protocol.MAX_LEVELS),
+        ("Values in `Items`", integers.MAX_ITEMS),
     ],
 )
 def test_the_reference_states_the_limits_of_the_code(what, limit):

@@ -1,4 +1,8 @@
-"""What a job runs over, and the walk that reads it and cuts it into shards."""
+"""What a job runs over, and the walk that reads it and cuts it into shards.
+
+protocol.py says what a kind of source provides, and integers.py and sql/ are the kinds there are.
+contract.py is the other side: what planners and workers get from a walk.
+"""
 
 from fanfold_shared.sources.contract import (
     BadParent,
@@ -8,9 +12,10 @@ from fanfold_shared.sources.contract import (
     Position,
     Surroundings,
 )
-from fanfold_shared.sources.definitions import Broadcast, Items, Range, Rows, Source
-from fanfold_shared.sources.level import Survey
+from fanfold_shared.sources.integers import Broadcast, Items, Range
 from fanfold_shared.sources.positions import describe
+from fanfold_shared.sources.protocol import Source, Survey
+from fanfold_shared.sources.sql.source import Rows
 from fanfold_shared.sources.walk import Walk
 
 __all__ = [

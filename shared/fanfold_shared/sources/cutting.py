@@ -8,10 +8,9 @@ from math import ceil
 from typing import NamedTuple
 
 from fanfold_shared.sources.contract import BadParent
-from fanfold_shared.sources.definitions import Broadcast
-from fanfold_shared.sources.level import Level
 from fanfold_shared.sources.positions import Key, Path, Step, first_key
-from fanfold_shared.sources.tree import Branch, Node
+from fanfold_shared.sources.protocol import Level
+from fanfold_shared.sources.tree import Branch, TreeNode
 
 KEYS_AT_ONCE = 16_384  # up to here, one query for all the keys beats one seek for each piece
 WORTH_DELEGATING = 2000  # rows
@@ -26,9 +25,11 @@ class Cut(NamedTuple):
     needs_planning: bool = False
 
 
-def cut(node: Node, after: Path, upto: Path, rows: int, count: int, delegate: bool) -> list[Cut]:
+def cut(
+    node: TreeNode, after: Path, upto: Path, rows: int, count: int, delegate: bool
+) -> list[Cut]:
     level, start, end = node.level(after, upto), first_key(after), first_key(upto)
-    one_for_each_worker = isinstance(node.source, Broadcast) and rows == 1 and len(after) < 2
+    one_for_each_worker = node.source.is_per_worker and rows == 1 and len(after) < 2
     if not node.below or one_for_each_worker:
         return _cut_level(level, start, end, rows, count, delegate)
 
@@ -63,7 +64,7 @@ def _past(branch: Branch) -> Path:
     return () if branch.is_last else (branch.parent.step,)
 
 
-def _cut_under(node: Node, branch: Branch, rows: int, count: int, delegate: bool) -> list[Cut]:
+def _cut_under(node: TreeNode, branch: Branch, rows: int, count: int, delegate: bool) -> list[Cut]:
     try:
         child = node.child(branch)
     except BadParent:  # a worker must meet it, to set it aside
@@ -74,7 +75,7 @@ def _cut_under(node: Node, branch: Branch, rows: int, count: int, delegate: bool
     ]
 
 
-def _size(node: Node, branch: Branch, enough: int) -> int:
+def _size(node: TreeNode, branch: Branch, enough: int) -> int:
     """About how many rows lie in the branch, counting no further than needed. 0 is exact."""
     try:
         child = node.child(branch)
@@ -92,7 +93,7 @@ def _size(node: Node, branch: Branch, enough: int) -> int:
     return max(1, items, sampled * items // len(sample))
 
 
-def _cut_by_measure(node: Node, branches: list[Branch], rows: int, count: int) -> list[Cut]:
+def _cut_by_measure(node: TreeNode, branches: list[Branch], rows: int, count: int) -> list[Cut]:
     """Count under each of a few parents: small ones share a piece, and big ones are cut."""
     sizes: list[int] = []
     for branch in branches:
@@ -137,7 +138,7 @@ def _cut_by_measure(node: Node, branches: list[Branch], rows: int, count: int) -
 
 
 def _closed(cuts: list[Cut], count: int) -> list[Cut]:
-    """Stretch the pieces to the end of the range, when an estimate fell short of it."""
+    """Extend the pieces to the end of the range, when an estimate fell short of it."""
     last = Cut((), cuts[-1].rows)
     return [*cuts, last] if len(cuts) < count else [*cuts[:-1], last]
 
@@ -177,17 +178,15 @@ def _has_rows(level: Level, after: Key, upto: Key) -> bool:
 
 
 def _cut_keys(level: Level, after: Key, upto: Key, rows: int, count: int) -> list[Cut]:
-    stretch = level.keys(after, upto, rows * count)
-    total = len(stretch.items)
-    ends = _even_ends(stretch.group_ends or range(1, total + 1), count)
+    found = level.keys(after, upto, rows * count)
+    total = len(found.items)
+    ends = _even_ends(found.group_ends or range(1, total + 1), count)
     cuts = [
-        Cut((Step(level.frame, stretch.key(end - 1)),), end - start)
+        Cut((Step(level.frame, found.key(end - 1)),), end - start)
         for start, end in zip([0, *ends], ends, strict=False)
     ]
-    is_grouped = stretch.group_ends is not None
-    if cuts and (
-        stretch.ended or (is_grouped and not _has_rows(level, stretch.key(total - 1), upto))
-    ):
+    is_grouped = found.group_ends is not None
+    if cuts and (found.ended or (is_grouped and not _has_rows(level, found.key(total - 1), upto))):
         cuts[-1] = cuts[-1]._replace(path=())
     return cuts
 

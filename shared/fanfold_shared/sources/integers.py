@@ -1,19 +1,20 @@
-"""The one walk over consecutive integers that serves Range, Items and Broadcast."""
+"""Range, Broadcast and Items, whose keys are consecutive integers."""
 
 import json
+import operator
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
+from hashlib import sha256
+from itertools import islice
 from typing import Any
-
-from sqlalchemy import ColumnElement
 
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.contract import BatchTransaction, Surroundings
-from fanfold_shared.sources.definitions import Items, Range, Source, check_item_count
-from fanfold_shared.sources.level import Reach, Survey
 from fanfold_shared.sources.positions import Frame, Key, shown
+from fanfold_shared.sources.protocol import Level, Reach, Site, Slice, Source, Survey
 
+MAX_ITEMS = 1_000_000
 MAX_ITEM_BYTES = 64 * 1024
 CHUNK_ITEMS = 1000
 CHUNK_BYTES = 256 * 1024
@@ -22,9 +23,80 @@ CHUNK_BYTES = 256 * 1024
 Values = Callable[[int, int], list[Any]]
 
 
-class IntegerLevel:
-    unit_length = 1
+class Range(Source):
+    """The integers from `start` up to `stop`, which is left out."""
 
+    def __init__(self, start: int, stop: int) -> None:
+        try:
+            self.start, self.stop = operator.index(start), operator.index(stop)
+        except TypeError:
+            raise UsageError(f"Range takes two integers, not {start!r} and {stop!r}.") from None
+
+    def identity(self, db: str | None) -> str:
+        return "Range"
+
+    def open(self, site: Site, frame: Frame | None) -> Level:
+        return IntegerLevel(frame or Frame("Range", ("n",), [self.start, self.stop]), _integers)
+
+
+class Broadcast(Source):
+    """One `(index, total)` for each worker that is alive when the run starts."""
+
+    is_per_worker = stores_values = True
+
+    def identity(self, db: str | None) -> str:
+        return "Broadcast"
+
+    def open(self, site: Site, frame: Frame | None) -> Level:
+        surroundings = site.tables.surroundings
+        if frame is None:
+            # With no worker alive yet, the first to come does it all, rather than nobody.
+            stored = _stored_head(
+                surroundings, "broadcast", lambda: [str(max(1, surroundings.worker_count()))]
+            )
+            frame = Frame("Broadcast", ("index",), [0, int(stored)])
+        total = frame.end[1]
+        return IntegerLevel(frame, lambda start, stop: [(n, total) for n in range(start, stop)])
+
+    def survey(self, site: Site) -> Survey:
+        return Survey(site.tables.surroundings.worker_count(), ("index",))
+
+
+class Items(Source):
+    """Values that are stored once per run, so that every worker sees the same ones."""
+
+    stores_values = True
+
+    def __init__(self, iterable: Iterable[Any]) -> None:
+        if isinstance(iterable, str | bytes) or not isinstance(iterable, Iterable):
+            raise UsageError(
+                f"Items takes a list or another iterable of values, not a "
+                f"{type(iterable).__name__}. For a single value, write Items([value])."
+            )
+        if isinstance(iterable, Iterator):  # or the second run would find it empty
+            iterable = list(islice(iterable, MAX_ITEMS + 1))
+        if isinstance(iterable, Sized):
+            _check_item_count(len(iterable))
+        self.values = iterable
+
+    def identity(self, db: str | None) -> str:
+        return "Items"
+
+    def open(self, site: Site, frame: Frame | None) -> Level:
+        surroundings = site.tables.surroundings
+        scope = sha256("\n".join(site.lineage()).encode()).hexdigest()[:32]
+        starts = json.loads(_stored_head(surroundings, scope, lambda: _item_chunks(self.values)))
+        values = _stored_values(surroundings, scope, starts)
+        return IntegerLevel(Frame("Items", ("item",), [0, starts[-1]]), values)
+
+    def check(self, site: Site) -> None:
+        _item_chunks(self.values)
+
+    def survey(self, site: Site) -> Survey:
+        return Survey(json.loads(_item_chunks(self.values)[0])[-1], ("item",))
+
+
+class IntegerLevel(Level):
     def __init__(self, frame: Frame, values: Values) -> None:
         self.frame, self.values = frame, values
 
@@ -35,19 +107,19 @@ class IntegerLevel:
 
     def fetch(
         self, after: Key, upto: Key, size: int, txn: BatchTransaction | None
-    ) -> "IntegerStretch":
-        return self._stretch(after, upto, size, self.values)
+    ) -> "IntegerSlice":
+        return self._slice(after, upto, size, self.values)
 
-    def fetch_one(self, key: Key) -> "IntegerStretch":
+    def fetch_one(self, key: Key) -> "IntegerSlice":
         return self.fetch((key[0] - 1,), key, 1, None)
 
-    def keys(self, after: Key, upto: Key, size: int) -> "IntegerStretch":
-        return self._stretch(after, upto, size, _integers)
+    def keys(self, after: Key, upto: Key, size: int) -> "IntegerSlice":
+        return self._slice(after, upto, size, _integers)
 
-    def _stretch(self, after: Key, upto: Key, size: int, values: Values) -> "IntegerStretch":
+    def _slice(self, after: Key, upto: Key, size: int, values: Values) -> "IntegerSlice":
         start, stop = self._bounds(after, upto)
         items = values(start, min(stop, start + size))
-        return IntegerStretch(self, start, items, ended=start + size >= stop)
+        return IntegerSlice(self, start, items, ended=start + size >= stop)
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:
         start, stop = self._bounds(after, upto)
@@ -55,16 +127,11 @@ class IntegerLevel:
             Reach((start + rows - 1,), rows) if start + rows <= stop else Reach(None, stop - start)
         )
 
-    def reads_in(self, txn: BatchTransaction) -> bool:
-        return False
 
-
-class IntegerStretch:
-    group_ends: Sequence[int] | None = None
-    has_wrong_totals = False
-
+class IntegerSlice(Slice):
     def __init__(self, level: IntegerLevel, start: int, items: list[Any], ended: bool) -> None:
-        self._level, self._start, self.items, self.ended = level, start, items, ended
+        super().__init__(level.frame, items, ended)
+        self._level, self._start = level, start
 
     def key(self, index: int) -> Key:
         return (self._start + index,)
@@ -78,37 +145,13 @@ class IntegerStretch:
     def label(self, index: int) -> str:
         return shown(self._original(index))
 
-    def snapshot(self, part: slice) -> None:
-        return None
-
-    def where(self, count: int) -> ColumnElement[bool]:
-        raise UsageError(
-            f"batch.where needs Rows, and this batch is from {self._level.frame.source}. "
-            "Write column.in_(list(batch)) instead."
-        )
-
 
 def _integers(start: int, stop: int) -> list[Any]:
     return list(range(start, stop))
 
 
-def range_level(source: Range, frame: Frame | None) -> IntegerLevel:
-    return IntegerLevel(frame or Frame("Range", ("n",), [source.start, source.stop]), _integers)
-
-
-def broadcast_level(surroundings: Surroundings, frame: Frame | None) -> IntegerLevel:
-    if frame is None:
-        # With no worker alive yet, the first to come does it all, rather than nobody.
-        total = _stored_head(
-            surroundings, "broadcast", lambda: [str(max(1, surroundings.worker_count()))]
-        )
-        frame = Frame("Broadcast", ("index",), [0, int(total)])
-    workers = frame.end[1]
-    return IntegerLevel(frame, lambda start, stop: [(each, workers) for each in range(start, stop)])
-
-
-def items_level(source: Items, surroundings: Surroundings, scope: str) -> IntegerLevel:
-    starts = json.loads(_stored_head(surroundings, scope, lambda: item_chunks(source.values)))
+def _stored_values(surroundings: Surroundings, scope: str, starts: list[int]) -> Values:
+    """Reads stored items, and keeps the chunks of the last read."""
     loaded: dict[int, list[str]] = {}
 
     def values(start: int, stop: int) -> list[Any]:
@@ -129,23 +172,23 @@ def items_level(source: Items, surroundings: Surroundings, scope: str) -> Intege
         items: list[Any] = codec.loads(f"[{','.join(lines)}]")
         return items
 
-    return IntegerLevel(Frame("Items", ("item",), [0, starts[-1]]), values)
+    return values
 
 
-def survey(source: Source, surroundings: Surroundings) -> Survey:
-    if isinstance(source, Range):
-        return Survey(max(0, source.stop - source.start), ("n",))
-    if isinstance(source, Items):
-        return Survey(json.loads(item_chunks(source.values)[0])[-1], ("item",))
-    return Survey(surroundings.worker_count(), ("index",))
+def _check_item_count(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise UsageError(
+            f"Items holds at most {MAX_ITEMS:,} values. "
+            "Put them in a table and use Rows, or use Range for integers."
+        )
 
 
-def item_chunks(values: Iterable[Any]) -> list[str]:
+def _item_chunks(values: Iterable[Any]) -> list[str]:
     """A head that lists where each chunk starts, then the chunks, with one item a line."""
     chunks: list[list[str]] = []
     starts, room, count = [], 0, 0
     for count, value in enumerate(values, 1):
-        check_item_count(count)
+        _check_item_count(count)
         line = codec.dumps(value)
         if len(line) > MAX_ITEM_BYTES:
             raise UsageError(

@@ -1,28 +1,24 @@
 """A source with `.then` is a tree. A node is one level under one parent."""
 
 from collections.abc import Callable, Iterator
-from hashlib import sha256
 from typing import Any, NamedTuple
 
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model.errors import OtherShape, UsageError
-from fanfold_shared.sources import integers
 from fanfold_shared.sources.contract import BadParent
-from fanfold_shared.sources.definitions import Broadcast, Items, Range, Rows, Source, check_depth
-from fanfold_shared.sources.level import Level, Stretch
-from fanfold_shared.sources.positions import Frame, Key, Path, Step, describe_key, encode, first_key
-from fanfold_shared.sources.sql.rows import RowsLevel
+from fanfold_shared.sources.positions import Key, Path, Step, describe_key, encode, first_key
+from fanfold_shared.sources.protocol import Level, Site, Slice, Source, check_depth
 from fanfold_shared.sources.sql.tables import Tables
 
 
 class Parent(NamedTuple):
     step: Step
-    stretch: Stretch
+    slice: Slice
     place: int
 
     @property
     def item(self) -> Any:
-        return self.stretch.items[self.place]
+        return self.slice.items[self.place]
 
 
 class Unreadable(NamedTuple):
@@ -48,7 +44,7 @@ class _ParentsPage(NamedTuple):
     ended: bool
 
 
-class Node:
+class TreeNode:
     """Keeps its last page of parents and its last child, so one thread uses it at a time."""
 
     def __init__(
@@ -66,7 +62,7 @@ class Node:
         self._tables, self._page_size = tables, page_size
         self._level: Level | None = None
         self._page: _ParentsPage | None = None
-        self._child: Node | None = None
+        self._child: TreeNode | None = None
 
     @property
     def path(self) -> Path:
@@ -74,7 +70,7 @@ class Node:
         return tuple(parent.step for parent in self.above)
 
     def lineage(self) -> list[str]:
-        return [parent.stretch.identity(parent.place) for parent in self.above]
+        return [parent.slice.identity(parent.place) for parent in self.above]
 
     def level(self, after: Path, upto: Path) -> Level:
         """This level, walked the way that the bounds were."""
@@ -89,23 +85,13 @@ class Node:
                 f"the run is over {frames[0].source}, not {self.source.identity(self.db)}"
             )
         if self._level is None or (frames and frames[0] != self._level.frame):
-            self._level = self._open(frames[0] if frames else None)
+            site = Site(self._tables, self.db, self.lineage)
+            self._level = self.source.open(site, frames[0] if frames else None)
             self.forget()
         return self._level
 
     def forget(self) -> None:
         self._page = self._child = None
-
-    def _open(self, frame: Frame | None) -> Level:
-        source, surroundings = self.source, self._tables.surroundings
-        if isinstance(source, Rows):
-            return RowsLevel(source, self.db, self._tables, frame)
-        if isinstance(source, Range):
-            return integers.range_level(source, frame)
-        if isinstance(source, Items):
-            scope = sha256("\n".join(self.lineage()).encode()).hexdigest()[:32]
-            return integers.items_level(source, surroundings, scope)
-        return integers.broadcast_level(surroundings, frame)
 
     def branches(self, after: Path, upto: Path) -> Iterator[Branch]:
         level, key, end = self.level(after, upto), first_key(after), first_key(upto)
@@ -133,12 +119,12 @@ class Node:
         if self._child and self._child.above[-1].step.key == key:
             return self._child.above[-1]
         try:
-            stretch = level.fetch_one(key)
+            found = level.fetch_one(key)
         except Exception as error:
             if not _may_be_a_rows_fault(error):
                 raise
             return Unreadable(Step(level.frame, key), error)
-        return Parent(Step(level.frame, key), stretch, 0) if stretch.items else None
+        return Parent(Step(level.frame, key), found, 0) if found.items else None
 
     def _parents_after(
         self, level: Level, after: Key, upto: Key, ends_inside: bool
@@ -160,13 +146,13 @@ class Node:
         self, level: Level, after: Key, upto: Key
     ) -> tuple[list[Parent | Unreadable], bool]:
         try:
-            stretch = level.fetch(after, upto, self._page_size, None)
+            found = level.fetch(after, upto, self._page_size, None)
         except Exception as error:
             if not _may_be_a_rows_fault(error):
                 raise
         else:
-            steps = (Step(level.frame, key) for key in _keys_in(stretch))
-            return [Parent(step, stretch, place) for place, step in enumerate(steps)], stretch.ended
+            steps = (Step(level.frame, key) for key in _keys_in(found))
+            return [Parent(step, found, place) for place, step in enumerate(steps)], found.ended
 
         listed = level.keys(after, upto, self._page_size)
         keys = _keys_in(listed)
@@ -177,7 +163,7 @@ class Node:
 
     def check_totals(self, upto: Path) -> None:
         """Before rows of this node are handed out with their parents."""
-        if any(parent.stretch.has_wrong_totals for parent in self.above):
+        if any(parent.slice.has_wrong_totals for parent in self.above):
             cause = UsageError(
                 "This parent has children left, but no rows pass its filters any more, so its "
                 "totals cannot be read. Filter the GROUP BY on something that stays the same "
@@ -185,7 +171,7 @@ class Node:
             )
             raise BadParent(encode((*self.path, *upto)), " / ".join(labels(self.above))) from cause
 
-    def child(self, branch: Branch) -> "Node":
+    def child(self, branch: Branch) -> "TreeNode":
         parent = branch.parent
         if self._child and self._child.above[-1].step.key == parent.step.key:
             return self._child
@@ -195,9 +181,11 @@ class Node:
         try:
             source = self._source_under(parent)
         except Exception as error:
-            raise self._bad_parent(branch, parent.stretch.label(parent.place)) from error
+            raise self._bad_parent(branch, parent.slice.label(parent.place)) from error
         above = (*self.above, parent)
-        self._child = Node(source, self._tables, self._page_size, above, self.db, self.below[1:])
+        self._child = TreeNode(
+            source, self._tables, self._page_size, above, self.db, self.below[1:]
+        )
         return self._child
 
     def _bad_parent(self, branch: Branch, label: str) -> BadParent:
@@ -207,21 +195,21 @@ class Node:
 
     def _source_under(self, parent: Parent) -> Source:
         source: object = self.below[0](parent.item)
-        if not isinstance(source, Rows | Items | Range):
-            if isinstance(source, Broadcast):
-                raise UsageError("Broadcast() can only be the outermost level of a source.")
+        if not isinstance(source, Source):
             raise UsageError(
                 "The function given to then() must return Rows, Items or Range, "
                 f"not {type(source).__name__}."
             )
+        if source.is_per_worker:
+            raise UsageError("Broadcast() can only be the outermost level of a source.")
         check_depth(len(self.above) + 1 + len(self.below) + len(source.below))
         if len(self.below) > 1:
             source.check_as_parent()
         return source
 
 
-def _keys_in(stretch: Stretch) -> list[Key]:
-    return [stretch.key(place) for place in range(len(stretch.items))]
+def _keys_in(found: Slice) -> list[Key]:
+    return [found.key(place) for place in range(len(found.items))]
 
 
 def _may_be_a_rows_fault(error: Exception) -> bool:
@@ -229,4 +217,4 @@ def _may_be_a_rows_fault(error: Exception) -> bool:
 
 
 def labels(parents: tuple[Parent, ...]) -> list[str]:
-    return [parent.stretch.label(parent.place) for parent in parents]
+    return [parent.slice.label(parent.place) for parent in parents]

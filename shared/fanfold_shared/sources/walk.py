@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources import cutting, integers
+from fanfold_shared.sources import cutting
 from fanfold_shared.sources.contract import (
     BadParent,
     BatchTransaction,
@@ -18,13 +18,11 @@ from fanfold_shared.sources.contract import (
     Position,
     Surroundings,
 )
-from fanfold_shared.sources.definitions import Items, Rows, Source
-from fanfold_shared.sources.level import Stretch, Survey
-from fanfold_shared.sources.positions import Frame, Path, Step, decode, encode, first_key
+from fanfold_shared.sources.positions import Path, Step, decode, encode, first_key
+from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
 from fanfold_shared.sources.snapshot import Snapshot
-from fanfold_shared.sources.sql.rows import RowsLevel
 from fanfold_shared.sources.sql.tables import Tables
-from fanfold_shared.sources.tree import Node, labels
+from fanfold_shared.sources.tree import TreeNode, labels
 
 PARENTS_PER_PAGE = 256
 CHILDLESS_PER_READ = 200  # then the cursor moves, so that the shard can be stopped or split
@@ -37,7 +35,8 @@ class Walk:
         """The walks of one run can share their `Tables`."""
         self._source = source
         self._tables = surroundings if isinstance(surroundings, Tables) else Tables(surroundings)
-        self._root = Node(source, self._tables, PARENTS_PER_PAGE)
+        self._root = TreeNode(source, self._tables, PARENTS_PER_PAGE)
+        self._site = Site(self._tables, source.db)
         self._reading = Lock()
 
     def read(self, after: Position, upto: Position, size: int, txn: BatchTransaction) -> Page:
@@ -59,7 +58,7 @@ class Walk:
         If the range runs out, the last piece ends at `upto`. With `delegate`, a big part may
         come back unscanned, for another planner to cut.
         """
-        root = Node(self._source, self._tables, cutting.FEW_PARENTS + 1)
+        root = TreeNode(self._source, self._tables, cutting.FEW_PARENTS + 1)
         cuts = cutting.cut(root, decode(after), decode(upto), max(1, rows), max(1, count), delegate)
         return [
             Piece(encode(each.path) if each.path else upto, each.rows, each.needs_planning)
@@ -68,29 +67,15 @@ class Walk:
 
     def check(self) -> None:
         """Raise UsageError if the outermost level cannot be walked. Stores nothing."""
-        if level := self._outermost_rows:
-            level.check()
-        elif isinstance(self._source, Items):
-            integers.item_chunks(self._source.values)
+        self._source.check(self._site)
 
     def indexing(self) -> tuple[str | None, str | None]:
         """The outermost level's index, and the CREATE INDEX that it lacks. Reads no rows."""
-        level = self._outermost_rows
-        return level.indexing() if level else (None, None)
+        return self._source.indexing(self._site)
 
     def survey(self) -> Survey:
         """Count the outermost level, which may scan it. Stores nothing."""
-        if level := self._outermost_rows:
-            level.check()
-            return level.survey()
-        return integers.survey(self._source, self._tables.surroundings)
-
-    @cached_property
-    def _outermost_rows(self) -> RowsLevel | None:
-        source = self._source
-        return (
-            RowsLevel(source, source.db, self._tables, None) if isinstance(source, Rows) else None
-        )
+        return self._source.survey(self._site)
 
 
 class _Search:
@@ -102,16 +87,16 @@ class _Search:
         self._childless = 0
         self._began_txn = False
 
-    def under(self, node: Node, after: Path, upto: Path, is_last: bool) -> Page | None:
+    def under(self, node: TreeNode, after: Path, upto: Path, is_last: bool) -> Page | None:
         """None if the range holds nothing under this node."""
         if not node.below:
             level = node.level(after, upto)
-            stretch = level.fetch(first_key(after), first_key(upto), self._size, self._txn)
-            if stretch.items:
+            found = level.fetch(first_key(after), first_key(upto), self._size, self._txn)
+            if found.items:
                 node.check_totals(upto)
-                ends_parent = stretch.ended and bool(node.above) and not upto
-                is_last = is_last and stretch.ended
-                return _Page(self._after, node, level.frame, stretch, ends_parent, is_last)
+                ends_parent = found.ended and bool(node.above) and not upto
+                is_last = is_last and found.ended
+                return _Page(self._after, node, found, ends_parent, is_last)
             self._db = node.db
             self._began_txn = self._began_txn or level.reads_in(self._txn)
             return None
@@ -126,7 +111,7 @@ class _Search:
                     return self.empty_page(is_last=False)
                 raise
             # A transaction is on one database, and storing Items could wait for its lock.
-            if self._began_txn and (child.db != self._db or isinstance(child.source, Items)):
+            if self._began_txn and (child.db != self._db or child.source.stores_values):
                 return self.empty_page(is_last=False)
             if page := self.under(child, branch.after, branch.upto, is_last and branch.is_last):
                 return page
@@ -145,15 +130,14 @@ def _stranger() -> UsageError:
 @dataclass
 class _Page:
     _after: Position
-    _node: Node
-    _frame: Frame
-    _stretch: Stretch
+    _node: TreeNode
+    _slice: Slice
     _ends_parent: bool
     is_last: bool
 
     @property
     def items(self) -> list[Any]:
-        return self._stretch.items
+        return self._slice.items
 
     @property
     def parents(self) -> tuple[Any, ...]:
@@ -165,24 +149,24 @@ class _Page:
 
     @property
     def group_ends(self) -> Sequence[int] | None:
-        return self._stretch.group_ends
+        return self._slice.group_ends
 
     def position(self, count: int) -> Position:
         if count == 0:
             return self._after
         if self._ends_parent and count == len(self.items):
             return encode(self._node.path)
-        return encode((*self._node.path, Step(self._frame, self._stretch.key(count - 1))))
+        return encode((*self._node.path, Step(self._slice.frame, self._slice.key(count - 1))))
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
-        return self._stretch.where(count)
+        return self._slice.where(count)
 
     def snapshot(self) -> Snapshot | None:
-        return self._stretch.snapshot(slice(None))
+        return self._slice.snapshot(slice(None))
 
     def parent_snapshots(self) -> list[Snapshot]:
         above = self._node.above
-        snapshots = (each.stretch.snapshot(slice(each.place, each.place + 1)) for each in above)
+        snapshots = (each.slice.snapshot(slice(each.place, each.place + 1)) for each in above)
         return [snapshot for snapshot in snapshots if snapshot]
 
     @cached_property
@@ -199,10 +183,10 @@ class _Page:
             if item not in self.items:
                 raise _stranger()
             place = self.items.index(item)
-        return "\n".join([*self._lineage, self._stretch.identity(place)])
+        return "\n".join([*self._lineage, self._slice.identity(place)])
 
     def label(self, index: int) -> str:
-        return " / ".join([*labels(self._node.above), self._stretch.label(index)])
+        return " / ".join([*labels(self._node.above), self._slice.label(index)])
 
 
 @dataclass

@@ -6,16 +6,15 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources.contract import BatchTransaction
-from fanfold_shared.sources.definitions import Rows
-from fanfold_shared.sources.level import Reach, Survey
 from fanfold_shared.sources.positions import Frame, Key, describe_key
+from fanfold_shared.sources.protocol import Level, Reach, Slice, Survey
 from fanfold_shared.sources.sql import ordering, queries, refusals
 from fanfold_shared.sources.sql.columns import canonical
 from fanfold_shared.sources.sql.layout import Layout
@@ -26,14 +25,17 @@ from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
 from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes
 
+if TYPE_CHECKING:
+    from fanfold_shared.sources.sql.source import Rows
+
 # A page is in memory several times over: in the driver, as rows, and in the handler's writes.
 MAX_PAGE_BYTES = 4 * 1024 * 1024
 
 Execute = Callable[[Any, dict[str, Any]], sa.Result[Any]]
 
 
-class RowsLevel:
-    def __init__(self, source: Rows, db: str | None, tables: Tables, frame: Frame | None) -> None:
+class RowsLevel(Level):
+    def __init__(self, source: "Rows", db: str | None, tables: Tables, frame: Frame | None) -> None:
         self._source, self._db, self._tables = source, db, tables
         self.db = db
         self.layout = layout = tables.layout(db, source.source)
@@ -110,7 +112,7 @@ class RowsLevel:
     def reads_in(self, txn: BatchTransaction) -> bool:
         return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self._db))
 
-    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowStretch":
+    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowSlice":
         if txn and self.reads_in(txn) and self._may_time_out():
             # A timeout would end the batch's transaction, so learn the stride outside it.
             self.seek(after, upto, size + 1)
@@ -121,17 +123,17 @@ class RowsLevel:
         return is_filtered and self._queries.keys[0].facts.signature.has_timeout
 
     def _first_found(
-        self, after: Key, upto: Key, read: Callable[[Key, Key], "RowStretch"]
-    ) -> "RowStretch":
+        self, after: Key, upto: Key, read: Callable[[Key, Key], "RowSlice"]
+    ) -> "RowSlice":
         """The rows of the first stride that has any."""
 
-        def search() -> RowStretch:
+        def search() -> RowSlice:
             for start, end in self._stride.ranges(after, upto, self._key_ahead):
-                stretch = read(start, end)
-                if stretch.items:
-                    stretch.ended = stretch.ended and end == upto
+                found = read(start, end)
+                if found.items:
+                    found.ended = found.ended and end == upto
                     break
-            return stretch
+            return found
 
         return self._stride.retrying(search)
 
@@ -145,24 +147,22 @@ class RowsLevel:
                     return tuple(map(canonical, row[1:]))
         return None
 
-    def _fetch(
-        self, after: Key, upto: Key, size: int, txn: BatchTransaction | None
-    ) -> "RowStretch":
+    def _fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowSlice":
         size = self._rows_that_fit(after, upto, size)
         if self._group:
             last = self._seek(after, upto, size).key
-            stretch = self._read(self._segments(after, last or upto), None, txn)
-            if last and not stretch.items:  # deleted since the seek, which is not the end
+            found = self._read(self._segments(after, last or upto), None, txn)
+            if last and not found.items:  # deleted since the seek, which is not the end
                 return self._fetch(last, upto, size, txn)
-            stretch.ended = last in (None, upto)
+            found.ended = last in (None, upto)
         else:
             # One row more tells whether the range ends here, but is not worth a lock.
             limit = size if self._locks(txn) else size + 1
-            stretch = self._read(self._segments(after, upto), limit, txn)
-            stretch.ended = len(stretch.items) < limit
-            stretch.shorten(size)
-            stretch.ended = stretch.ended or stretch.key(size - 1) == upto
-        return stretch
+            found = self._read(self._segments(after, upto), limit, txn)
+            found.ended = len(found.items) < limit
+            found.shorten(size)
+            found.ended = found.ended or found.key(size - 1) == upto
+        return found
 
     def _rows_that_fit(self, after: Key, upto: Key, size: int) -> int:
         """How many rows to read, at least one. Drivers load a whole result, so ask beforehand."""
@@ -184,27 +184,27 @@ class RowsLevel:
                     break
         return size
 
-    def fetch_one(self, key: Key) -> "RowStretch":
-        stretch = self._read([equal_to(key)], 1, None)
-        if not stretch.items:
+    def fetch_one(self, key: Key) -> "RowSlice":
+        found = self._read([equal_to(key)], 1, None)
+        if not found.items:
             statement, parameters = self._queries.statement("unfiltered", equal_to(key))
             with self._executor(None) as execute:
-                stretch.extend(*self._items_and_keys(execute(statement, parameters | {LIMIT: 1})))
-            stretch.has_wrong_totals = self.layout.has_totals
-        return stretch
+                found.extend(*self._items_and_keys(execute(statement, parameters | {LIMIT: 1})))
+            found.has_wrong_totals = self.layout.has_totals
+        return found
 
     def _read(
         self, parts: list[Segment], limit: int | None, txn: BatchTransaction | None
-    ) -> "RowStretch":
-        stretch = RowStretch(self, self._queries.item_places, bool(self._group))
-        stretch.is_locked = self._locks(txn)
+    ) -> "RowSlice":
+        found = RowSlice(self, self._queries.item_places, bool(self._group))
+        found.is_locked = self._locks(txn)
         with self._executor(txn) as execute:
             for segment in parts:
-                room = {} if limit is None else {LIMIT: limit - len(stretch.items)}
-                stretch.extend(*self._read_segment(execute, segment, room, stretch.is_locked))
-                if len(stretch.items) == limit:
+                room = {} if limit is None else {LIMIT: limit - len(found.items)}
+                found.extend(*self._read_segment(execute, segment, room, found.is_locked))
+                if len(found.items) == limit:
                     break
-        return stretch
+        return found
 
     def _read_segment(
         self, execute: Execute, segment: Segment, room: dict[str, int], locks: bool
@@ -270,27 +270,27 @@ class RowsLevel:
         items = records(layout.record_type, shown)
         return items, rows if hidden else items
 
-    def keys(self, after: Key, upto: Key, size: int) -> "RowStretch":
+    def keys(self, after: Key, upto: Key, size: int) -> "RowSlice":
         return self._first_found(after, upto, partial(self._keys, size=size))
 
-    def _keys(self, after: Key, upto: Key, size: int) -> "RowStretch":
+    def _keys(self, after: Key, upto: Key, size: int) -> "RowSlice":
         # Groups are ranked before LIMIT applies, so they need a near bound.
         last = self._seek(after, upto, size + 1).key if self._group else None
         parts = self._segments(after, last or upto)
-        stretch = RowStretch(self, self._queries.trailing_places, bool(self._group))
+        found = RowSlice(self, self._queries.trailing_places, bool(self._group))
         with self._tables.reading_keys(self._db, self._queries.keys) as connection:
             for segment in parts:
                 statement, parameters = self._queries.statement("keys", segment)
-                parameters[LIMIT] = size + 1 - len(stretch.items)
+                parameters[LIMIT] = size + 1 - len(found.items)
                 rows = connection.execute(statement, parameters)._raw_all_tuples()
-                stretch.extend(rows, rows)
-                if len(stretch.items) > size:
+                found.extend(rows, rows)
+                if len(found.items) > size:
                     break
-        if last and not stretch.items:  # deleted since the seek
+        if last and not found.items:  # deleted since the seek
             return self._keys(last, upto, size)
-        stretch.ended = last is None and len(stretch.items) <= size
-        stretch.shorten(size)
-        return stretch
+        found.ended = last is None and len(found.items) <= size
+        found.shorten(size)
+        return found
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:
         def search() -> Reach:
@@ -357,18 +357,18 @@ class RowsLevel:
         )
 
 
-class RowStretch:
+class RowSlice(Slice):
     """Keys come from the rows as they were read, whatever the handler does to its objects."""
 
     def __init__(self, level: RowsLevel, places: dict[str, int], grouped: bool) -> None:
+        super().__init__(level.frame, [], ended=False)
         self._layout: Layout = level.layout
-        self._db, self._frame, self._filter = level.db, level.frame, level.filter
+        self._db, self._filter = level.db, level.filter
         self._places = places
         self._unit_places = [places[name] for name in level.frame.columns[: level.unit_length]]
         self._rows: list[Any] = []
-        self.items: list[Any] = []
-        self.group_ends: Sequence[int] | None = [] if grouped else None
-        self.ended = self.has_wrong_totals = self.is_locked = False
+        self.group_ends = [] if grouped else None
+        self.is_locked = False
 
     def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
         """Add a segment. No group spans two."""
@@ -391,13 +391,10 @@ class RowStretch:
     def identity(self, index: int) -> str:
         row = self._rows[index]
         key = [canonical(row[self._places[name]]) for name in self._layout.unique]
-        return f"{self._frame.source}{codec.dumps(key)}"
-
-    def label(self, index: int) -> str:
-        return describe_key(self._frame.columns, self.key(index))
+        return f"{self.frame.source}{codec.dumps(key)}"
 
     def snapshot(self, part: slice) -> RowsSnapshot:
-        source = self._db, self._layout, self._frame, self._filter
+        source = self._db, self._layout, self.frame, self._filter
         read = self.items[part], self._rows[part], self._places
         return RowsSnapshot(*source, *read, self.is_locked, unit_length=len(self._unit_places))
 

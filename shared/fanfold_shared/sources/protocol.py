@@ -1,0 +1,181 @@
+"""What a kind of source must provide. A new kind needs one file, and an export.
+
+A `Source` is what the user writes. It opens into a `Level`: its items under one parent, in the
+order of their keys. A level is read in `Slice`s. Everything else, from shards and live splits to
+`.then`, is built on these three.
+
+A key is a tuple of values that `model.codec` can store. A range holds what lies past `after`, up
+to and including `upto`. A bound is a key or a prefix of one, and an empty one leaves its side open.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from sqlalchemy import ColumnElement
+
+from fanfold_shared.model import codec
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.contract import BatchTransaction
+from fanfold_shared.sources.positions import Frame, Key, describe_key
+from fanfold_shared.sources.snapshot import Snapshot
+from fanfold_shared.sources.sql.tables import Tables
+
+MAX_LEVELS = 8
+
+
+class Site(NamedTuple):
+    """Where in a run a source is opened."""
+
+    tables: Tables  # the run's databases and stored values, and what is known about them
+    db: str | None  # the source's own, or else its parent's
+    lineage: Callable[[], list[str]] = list  # gives the identities of its parents
+
+
+@dataclass(frozen=True)
+class Survey:
+    """How the outermost level of a source would be walked."""
+
+    rows: int
+    key_columns: tuple[str, ...]
+    index: str | None = None
+    heaviest: tuple[tuple[str, int], ...] = ()  # values of the first column, with their rows
+    advice: str | None = None  # the CREATE INDEX that would serve `by`, or the key
+
+
+class Reach(NamedTuple):
+    key: Key | None  # of the unit that holds the row sought, or None if the range ended first
+    rows: int  # how many were passed
+
+
+class Slice(ABC):
+    """Consecutive items of a level. A unit is one item, or one `keep_together` group."""
+
+    group_ends: Sequence[int] | None = None  # the count of items up to the end of each group
+    has_wrong_totals = False  # a GROUP BY that was read without its filters
+
+    def __init__(self, frame: Frame, items: list[Any], ended: bool) -> None:
+        """`ended` says that the range is known to hold nothing more. An empty slice has ended."""
+        self.frame, self.items, self.ended = frame, items, ended
+
+    @abstractmethod
+    def key(self, index: int) -> Key:
+        """The key of the unit that holds this item, whatever the handler does to the item."""
+
+    def identity(self, index: int) -> str:
+        """Text that names the item in any run, for idempotency keys."""
+        return f"{self.frame.source}{codec.dumps(list(self.key(index)))}"
+
+    def label(self, index: int) -> str:
+        """The unit's key, for people."""
+        return describe_key(self.frame.columns, self.key(index))
+
+    def where(self, count: int) -> ColumnElement[bool]:
+        """The condition that matches exactly the first `count` items."""
+        raise UsageError(
+            f"batch.where needs Rows, and this batch is from {self.frame.source}. "
+            "Write column.in_(list(batch)) instead."
+        )
+
+    def snapshot(self, part: slice) -> Snapshot | None:
+        """Of these items, or None if no other writer can change them."""
+        return None
+
+
+class Level(ABC):
+    """A source's items under one parent. `keys` and `seek` are worth overriding for speed."""
+
+    frame: Frame
+    unit_length = 1  # how many values the key of a unit has
+
+    @abstractmethod
+    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> Slice:
+        """Up to about `size` items, in whole units. Parents are read with no transaction."""
+
+    @abstractmethod
+    def fetch_one(self, key: Key) -> Slice:
+        """The item with this key, if it is still there, even if it has left the filters."""
+
+    def keys(self, after: Key, upto: Key, size: int) -> Slice:
+        """Up to `size` rows, good only for their keys. The last group may be incomplete."""
+        return self.fetch(after, upto, size, None)
+
+    def seek(self, after: Key, upto: Key, rows: int) -> Reach:
+        """Go this many rows ahead."""
+        passed = 0
+        while listed := (found := self.keys(after, upto, rows - passed)).items:
+            passed, after = passed + len(listed), found.key(len(listed) - 1)
+            if passed >= rows:
+                return Reach(after, rows)
+            if found.ended:
+                break
+        return Reach(None, passed)
+
+    def reads_in(self, txn: BatchTransaction) -> bool:
+        """Whether `fetch` begins this transaction."""
+        return False
+
+
+class Source(ABC):
+    """What a job runs over."""
+
+    db: str | None = None
+    below: tuple[Callable[[Any], "Source"], ...] = ()
+    is_per_worker = False  # whether each live worker gets one item, as with Broadcast
+    stores_values = False  # whether opening it writes to Fanfold's own database
+
+    @abstractmethod
+    def identity(self, db: str | None) -> str:
+        """Names this level alone, as it is read from that database. It is `Frame.source`."""
+
+    @abstractmethod
+    def open(self, site: Site, frame: Frame | None) -> Level:
+        """`frame` is the one that the run began with, which the level must keep, or None."""
+
+    # Looking without a run, for `plan` and `doctor`. None of these stores anything.
+
+    def check(self, site: Site) -> None:  # noqa: B027 - most sources have nothing to check
+        """Raise UsageError if it cannot be walked."""
+
+    def indexing(self, site: Site) -> tuple[str | None, str | None]:
+        """The index that it is walked by, and the CREATE INDEX that it lacks."""
+        return None, None
+
+    def survey(self, site: Site) -> Survey:
+        """Count it, which may read it all."""
+        level = self.open(site, None)
+        return Survey(level.seek((), (), sys.maxsize).rows, level.frame.columns)
+
+    # Levels.
+
+    def check_as_parent(self) -> None:  # noqa: B027
+        """Refuse options that have a meaning only on the innermost level."""
+
+    def then(self, source_under: Callable[[Any], "Source"]) -> Self:
+        """Add a level: each item becomes a parent, and `source_under(parent)` its source."""
+        if not callable(source_under):
+            raise UsageError(
+                "then() takes a function from a parent to its source, such as "
+                f"lambda user: Rows(orders, where=...), not a {type(source_under).__name__}."
+            )
+        self.check_as_parent()
+        check_depth(len(self.below) + 2)
+        deeper = copy(self)
+        deeper.below = (*self.below, source_under)
+        return deeper
+
+    @property
+    def shape(self) -> str:
+        """What must stay the same in the code for as long as a run lasts."""
+        return self.identity(self.db) + ".then()" * len(self.below)
+
+    def __repr__(self) -> str:
+        return self.shape
+
+
+def check_depth(levels: int) -> None:
+    if levels > MAX_LEVELS:
+        raise UsageError(f"A source has at most {MAX_LEVELS} levels. Join some in one select.")

@@ -1,0 +1,94 @@
+"""`Rows`, as users write it. Making one opens no connection and costs next to nothing."""
+
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+
+from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.positions import Frame
+from fanfold_shared.sources.protocol import Site, Source, Survey
+from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.sql.rows import RowsLevel
+
+
+class Rows(Source):
+    """The rows of a table, a table's name, an ORM model or a select, walked by key.
+
+    `by` lists the columns that shape the shards, coarse to fine. `keep_together` puts all rows
+    of one value in one batch. `lock` reads FOR UPDATE in the batch's transaction. `visible_only`
+    accepts that row-level security hides some rows.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        by: Any = None,
+        where: Any = None,
+        db: str | None = None,
+        keep_together: Any = None,
+        lock: bool = False,
+        visible_only: bool = False,
+    ) -> None:
+        if db is not None and not isinstance(db, str):
+            raise UsageError(
+                f"db= takes a name from App(databases=...), not a {type(db).__name__}."
+            )
+        selects.check_source(source)
+        self.source = source
+        self.by = _columns("by", by)
+        self.where = selects.condition(where)
+        self.db = db
+        self.keep_together = _columns("keep_together", keep_together)
+        self.lock = lock
+        self.visible_only = visible_only
+
+    @cached_property
+    def table_names(self) -> str:
+        return selects.table_names(self.source)
+
+    def identity(self, db: str | None) -> str:
+        parts = [self.table_names]
+        if db is not None:
+            parts.append(f"db={db}")
+        if self.keep_together:
+            names = (each if isinstance(each, str) else each.name for each in self.keep_together)
+            parts.append(f"keep_together={'+'.join(names)}")
+        return f"Rows({', '.join(parts)})"
+
+    def open(self, site: Site, frame: Frame | None) -> RowsLevel:
+        return RowsLevel(self, site.db, site.tables, frame)
+
+    def check(self, site: Site) -> None:
+        self.open(site, None).check()
+
+    def indexing(self, site: Site) -> tuple[str | None, str | None]:
+        return self.open(site, None).indexing()
+
+    def survey(self, site: Site) -> Survey:
+        level = self.open(site, None)
+        level.check()
+        return level.survey()
+
+    def check_as_parent(self) -> None:
+        if self.keep_together or self.lock:
+            option = "lock" if self.lock else "keep_together"
+            raise UsageError(
+                f"{option}= applies to the rows that reach the handler, and those of "
+                f"{self.table_names} are parents. Move it to the innermost Rows."
+            )
+
+
+def _columns(option: str, given: Any) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    columns = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        column = selects.plain(each)
+        if not isinstance(column, str | sa.ColumnClause):
+            raise UsageError(
+                f"{option}= takes a column, its name, or a list of them, "
+                f"not a {type(each).__name__}."
+            )
+        columns.append(column)
+    return tuple(columns)
