@@ -1,6 +1,7 @@
 """Compare many seeded jobs, run while an application writes, with a plain serial loop."""
 
 import argparse
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=500, help="on each database (default: 500)")
     parser.add_argument("--database", choices=KINDS, help="default: all three")
     options = parser.parse_args()
+    logging.getLogger("fanfold").setLevel(logging.CRITICAL)  # each refusal is logged as an error
     failures = 0
     for kind in [options.database] if options.database else KINDS:
         with (
