@@ -185,23 +185,24 @@ def test_import_a_file(app, load, start_fleet, tmp_path):
 
 
 def test_load_related_objects(app, load):
-    recipe, queries = load("load-related-objects"), []
+    recipe, unloaded = load("load-related-objects"), set()
     with Session(app.engine()) as session, session.begin():
         customers = [recipe.Customer(discount_percent=percent) for percent in (0, 10)]
-        for number in range(200):
+        for number in range(40):
             lines = [recipe.Line(cents=40), recipe.Line(cents=60)]
             session.add(recipe.Order(customer=customers[number % 2], lines=lines))
 
-    @sa.event.listens_for(app.engine(), "before_cursor_execute")
-    def note(connection, cursor, statement, *_):
-        if "FROM order_lines" in statement or "FROM customers" in statement:
-            queries.append(statement)
+    handler = recipe.total_orders.handler
 
-    disturb(recipe.total_orders)
+    def note_what_would_need_a_query(batch, ctx):
+        unloaded.update(*(sa.inspect(order).unloaded for order in batch))
+        handler(batch, ctx)
+
+    recipe.total_orders.handler = failing_once(note_what_would_need_a_query)
     assert app.run("total_orders", threads=3).state == "succeeded"
-    assert 0 < len(queries) < 200
-    assert read(app, recipe.Customer.spent_cents) == [(9_000,), (10_000,)]
-    assert read(app, recipe.Order.total_cents) == [(90,)] * 100 + [(100,)] * 100
+    assert unloaded == set()
+    assert read(app, recipe.Customer.spent_cents) == [(1_800,), (2_000,)]
+    assert read(app, recipe.Order.total_cents) == [(90,)] * 20 + [(100,)] * 20
 
 
 def test_report_on_each_hour(app, load):
