@@ -7,37 +7,37 @@ from collections.abc import Iterator, Sequence
 from fanfold_shared.runtime.consumer import Consumer, leave, release
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
-from fanfold_shared.sources import Broadcast, Piece, Walk
+from fanfold_shared.sources import Piece, Walk
 from fanfold_shared.sources.cutting import KEYS_AT_ONCE
 from fanfold_shared.store.core import Change
-from fanfold_shared.store.work import allowance, settle, shards, traffic
+from fanfold_shared.store.work import settle, shards, traffic
 from fanfold_shared.store.work.shards import Child, Claim
 
 # Shards are large, since each costs a transaction and any can be split while it runs. A small
-# first wave, cut from one short read, occupies the slots meanwhile unless it shows no need.
+# first wave, cut from one short read, occupies the threads meanwhile unless it shows no need.
 _FIRST_WAVE_ROWS = 2_048
 _QUICK_SECONDS = 0.01
 # Where rows take this long to find, as under a selective filter, waves stay at one read each.
 _SPARSE_ROW_SECONDS = 15e-6
 _SPARSE_SHARD_ROWS = 1_024
 _FEWEST_ROWS = 64
-_FEWEST_SLOTS = 4  # to plan for, as workers may still be starting
+_FEWEST_THREADS = 4  # to plan for, as workers may still be starting
 SHARD_ROWS = 30_000
 _SHARDS_A_WAVE = 6
-_TURN_SECONDS = 1.0  # then other runs get the slot
+_TURN_SECONDS = 1.0  # then other runs get the thread
 
 
 class Planner:
     def __init__(self, node: Node, runs: OpenRuns, lane: str, threads: int) -> None:
         self._node = node
         self._runs = runs
-        self.slots = Consumer(node, lane, threads, self._plan)
+        self.consumer = Consumer(node, lane, threads, self._plan)
 
     def _plan(self, claim: Claim) -> None:
         run = self._runs.open(claim)
         source = run.source(claim)
         walk = run.walk(source)
-        if isinstance(source, Broadcast):
+        if source.is_per_worker:
             return self._broadcast(claim, run, walk)
         store, row = self._node.store, claim.row
         turn_ends = time.monotonic() + _TURN_SECONDS
@@ -55,16 +55,16 @@ class Planner:
 
     def _waves(self, walk: Walk, claim: Claim, is_nested: bool) -> Iterator[list[Piece]]:
         """Each is cut from where the claim's cursor then stands."""
-        row, slots = claim.row, self._node.store.fleet().threads(claim.work_lane)
-        slots = max(min(slots, claim.settings.concurrency or slots), _FEWEST_SLOTS)
+        row, threads = claim.row, self._node.store.fleet().threads(claim.work_lane)
+        threads = max(min(threads, claim.settings.concurrency or threads), _FEWEST_THREADS)
         is_sparse = bool(row.checkpoints)  # until a wave shows again that it is not
         if not row.depth and not row.checkpoints:
-            pieces, seconds = self._first_wave(walk, claim, slots)
+            pieces, seconds = self._first_wave(walk, claim, threads)
             if _ends(pieces, claim) or seconds > _QUICK_SECONDS:
                 yield pieces
                 is_sparse = _is_sparse(pieces, seconds)
-        # A plan that is taken up again, after a turn of many waves, has filled the slots.
-        unfilled = 0 if row.checkpoints > 1 else slots
+        # A plan that is taken up again has filled the threads already.
+        unfilled = 0 if row.checkpoints > 1 else threads
         while True:
             rows, count = SHARD_ROWS, _SHARDS_A_WAVE
             if is_nested:  # its cuts rest on a sample, which costs the same for any count
@@ -75,29 +75,31 @@ class Planner:
             yield pieces
             unfilled, is_sparse = max(unfilled - count, 0), _is_sparse(pieces, seconds)
 
-    def _first_wave(self, walk: Walk, claim: Claim, slots: int) -> tuple[list[Piece], float]:
+    def _first_wave(self, walk: Walk, claim: Claim, threads: int) -> tuple[list[Piece], float]:
         # Where others already queue, a small run is best done in one piece.
-        is_crowded = traffic.has_queued(self._node.store, [claim.row.lane, claim.work_lane], slots)
-        count = 1 if is_crowded else slots
+        is_crowded = traffic.has_queued(
+            self._node.store, [claim.row.lane, claim.work_lane], threads
+        )
+        count = 1 if is_crowded else threads
         rows = min(max(_FIRST_WAVE_ROWS // count, _FEWEST_ROWS), max(KEYS_AT_ONCE // count, 1))
         walk.indexing()  # so that looking the table over is not timed
         return self._cut(walk, claim, rows, count, count)
 
     def _cut(
-        self, walk: Walk, claim: Claim, rows: int, count: int, slots: int
+        self, walk: Walk, claim: Claim, rows: int, count: int, threads: int
     ) -> tuple[list[Piece], float]:
-        """One wave and its seconds. The last is cut again if some of `slots` would get nothing."""
+        """One wave and its seconds. The last is cut again if a thread would get nothing."""
         row, after, upto = claim.row, claim.progress.cursor, claim.upto
         began = time.monotonic()
         pieces = walk.cut(after, upto, rows, count, delegate=True)
         if pieces and _ends(pieces, claim) and not any(each.needs_planning for each in pieces):
             total = sum(each.rows for each in pieces)
-            if row.parent_id and total < slots * _FEWEST_ROWS:
-                # A tiny range leaves most slots to the shards and plans beside it.
+            if row.parent_id and total < threads * _FEWEST_ROWS:
+                # A tiny range leaves most threads to the shards and plans beside it.
                 peers = traffic.children_of(self._node.store, row.run_id, row.parent_id)
-                slots = max(slots // peers, total // _FEWEST_ROWS)
-            if len(pieces) < slots < total:
-                pieces = walk.cut(after, upto, math.ceil(total / slots), slots)
+                threads = max(threads // peers, total // _FEWEST_ROWS)
+            if len(pieces) < threads < total:
+                pieces = walk.cut(after, upto, math.ceil(total / threads), threads)
         return pieces, time.monotonic() - began
 
     def _broadcast(self, claim: Claim, run: OpenRun, walk: Walk) -> None:
@@ -113,7 +115,7 @@ class Planner:
     def _goes_uncut(self, claim: Claim, children: Sequence[Child]) -> bool:
         """A run's plan becomes its only shard, so that small runs spare their job's lock."""
         is_whole = len(children) == 1 and not (claim.row.depth or claim.progress.checkpoints)
-        if not is_whole or allowance.concurrency_of(claim.settings, claim.row) is not None:
+        if not is_whole or claim.allowance.threads is not None:
             return False
         [whole] = children
         return whole.kind == "work" and shards.turn_to_work(self._node.store, claim, whole.size)

@@ -50,7 +50,7 @@ class Process:
 
     def add_planner(self, threads: int = PLANNER_THREADS, lane: str = lanes.PLAN) -> Self:
         self.node.roles.append("planner")
-        self._consumers.append(Planner(self.node, self._runs, lane, threads).slots)
+        self._consumers.append(Planner(self.node, self._runs, lane, threads).consumer)
         return self
 
     def add_worker(
@@ -62,7 +62,7 @@ class Process:
         # A Broadcast reaches a worker through its own lane.
         by_lane[lanes.private("work", self.node.id)] = 1 if queues else threads
         self._worker = Worker(self.node, self._runs, by_lane)
-        self._consumers += self._worker.slots
+        self._consumers += self._worker.consumers
         self.loops.append(self._worker.balancer.loop)
         return self
 

@@ -8,7 +8,7 @@ from fanfold_shared.model.jobs import Handler, Job
 from fanfold_shared.model.retry import Retry, RetryAfter
 from fanfold_workers.batch import Batch, BatchControl
 from fanfold_workers.context import Context
-from fanfold_workers.executor import Interrupted
+from fanfold_workers.failure import Interrupted
 
 _OFFERED = 3
 _CUT_AFTER = 2

@@ -1,4 +1,4 @@
-"""One run on the real store, with the real executor, stepped in whatever order Hypothesis likes.
+"""One run on the real store, with real attempts, stepped in whatever order Hypothesis likes.
 
 No thread runs. A hand is a slot that believes that it owns a shard, and it goes on believing so
 after its lease has expired or its run was cancelled, until the store refuses one of its writes.
@@ -27,7 +27,8 @@ from fanfold_shared.store.scheduling import triggers
 from fanfold_shared.store.work import claiming, control, settle, shards, traffic
 from fanfold_shared.store.work.shards import Child, Claim, Owner
 from fanfold_workers import endings
-from fanfold_workers.executor import Executor
+from fanfold_workers.attempt import Assignment, Attempt, Offer, recover_receipt
+from fanfold_workers.effects import Effects
 
 ROWS = 24
 ON_SUCCESS = -1  # its entry in the ledger
@@ -85,7 +86,8 @@ class Hand:
     node: Node
     claim: Claim
     is_zombie: bool = False
-    executor: Executor | None = None  # made at first use, as that is when it takes the receipt
+    assignment: Assignment | None = None  # made at first use, when it also takes the receipt
+    receipt: object = None
 
 
 def pick(among, number):
@@ -346,8 +348,9 @@ class OneRun(RuleBasedStateMachine):
     def act(self, hand, action, *arguments):
         """Have a hand do something, and drop it if the store says that it owns nothing."""
         try:
-            if hand.claim.row.kind != "plan" and not hand.executor:
-                hand.executor = Executor(hand.node, self.run, hand.claim, lambda: False)
+            if hand.claim.row.kind != "plan" and not hand.assignment:
+                hand.assignment = Assignment.of(hand.node, self.run, hand.claim, Effects(), bool)
+                hand.claim.progress, hand.receipt, *_ = recover_receipt(hand.node, hand.claim)
             action(hand, *arguments)
         except ClaimLost:
             self.seen["zombie refused"] += hand.is_zombie
@@ -384,7 +387,7 @@ class OneRun(RuleBasedStateMachine):
 
     def leave(self, hand, error=None):
         """Hand the shard back, or with an error blame the row just past its cursor."""
-        claim, walk = hand.claim, hand.executor.walk
+        claim, walk = hand.claim, hand.assignment.walk
         page = walk.read(claim.progress.cursor, claim.upto, 1, None)
         if not page.items:
             return self.finish(hand)
@@ -413,20 +416,21 @@ class OneRun(RuleBasedStateMachine):
             claim.progress = progress
 
     def do_batch(self, hand, rows, reply_lost):
-        step = hand.executor.new_step(rows)
-        commit = step.transaction.commit
+        attempt = Attempt(hand.assignment, hand.claim, hand.receipt, Offer(rows))
+        commit = attempt.transaction.commit
 
         def watched_commit():
             commit()
             is_hook = hand.claim.row.kind != "work"
-            self.posted.update([ON_SUCCESS] if is_hook else step.reading.batch)
+            self.posted.update([ON_SUCCESS] if is_hook else attempt.batch.batch)
             if reply_lost:
                 self.seen["lost commit reply"] += 1
                 raise Unreachable("the reply was lost")
 
-        step.transaction.commit = watched_commit
-        hand.executor.execute(step)
-        if step.error and not isinstance(step.error, Unreachable):
-            raise step.error
-        if step.is_last:
+        attempt.transaction.commit = watched_commit
+        outcome = attempt.run()
+        hand.claim.progress, hand.receipt = outcome.progress, outcome.receipt
+        if outcome.failure and not isinstance(outcome.failure.error, Unreachable):
+            raise outcome.failure.error
+        if outcome.is_last:
             self.finish(hand)

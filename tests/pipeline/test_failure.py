@@ -450,7 +450,7 @@ def test_a_network_that_goes_near_the_end_is_waited_for(app):
 
 @on_sqlite
 def test_rows_in_doubt_wait_for_the_rest_and_get_one_more_try(app, monkeypatch):
-    monkeypatch.setattr("fanfold_workers.narrowing._ON_THE_SPOT_SECONDS", 60)
+    monkeypatch.setattr("fanfold_workers.failure._IN_PLACE_SECONDS", 60)
     calls = []
 
     @app.job(over=Range(0, 40), retry=Retry(attempts=2, backoff=0), concurrency=1, batch_size=1)

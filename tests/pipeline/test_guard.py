@@ -320,6 +320,21 @@ def test_a_handler_that_moves_its_rows_along_the_walk(app, outside, leaves_sourc
     assert leaves_source or "Take it out of by=" in run.error
 
 
+@pytest.mark.parametrize("where", [lambda n: wallets.c.owner_id == n, lambda n: f"owner_id = {n}"])
+@pytest.mark.parametrize("heir", [2, 3])
+def test_rows_may_go_only_to_a_parent_that_is_not_in_the_source(app, outside, where, heir):
+    leaving = Rows(owners, where=owners.c.id < 3)
+
+    @app.job(over=leaving.then(lambda owner: Rows(wallets, where=where(owner.id))))
+    def hand_over(batch, ctx):
+        moved = wallets.update().where(batch.where, wallets.c.owner_id != heir)
+        ctx.db.execute(moved.values(owner_id=heir, cents=wallets.c.cents + 1))
+
+    run = app.run("hand_over")
+    assert outside.cents(wallets) == ([0, 0, 0] if heir == 2 else [1, 1, 0])
+    assert heir == 3 or "another parent" in run.error
+
+
 def test_a_whole_row_may_be_written_back(app, outside):
     @app.job(over=Rows(wallets, by="owner_id"))
     def pay(batch, ctx):

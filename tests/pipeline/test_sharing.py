@@ -8,7 +8,8 @@ import pytest
 
 from fanfold import Broadcast, Range, Rows, UsageError
 from fanfold_shared.store.work import control
-from fanfold_workers.task import Task
+from fanfold_workers import splitting
+from fanfold_workers.shard_loop import ShardLoop
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings
 from tests.waiting import wait_until
@@ -47,7 +48,7 @@ def crowd():
     crowd.hurry.set()
 
 
-def test_slow_neighbours_spread_over_every_slot(app, start_fleet, crowd):
+def test_slow_neighbours_spread_over_every_thread(app, start_fleet, crowd):
     bank.fill(app.engine(), 12_000)
     slow = Crowd(row_seconds=0.2)
 
@@ -91,7 +92,7 @@ def test_a_huge_parent_that_the_plan_missed_is_counted_when_it_is_shared(app, st
 
     start_fleet(app, threads=4)
     run = app.trigger("accrue")
-    wait_until(lambda: max(shard.size for shard in bank.shards_of(app, run)) > 4_000, timeout=20)
+    wait_until(lambda: any(shard.size > 4_000 for shard in bank.shards_of(app, run)), timeout=20)
     crowd.hurry.set()
     assert run.wait(60).items_done == 6_398
 
@@ -111,18 +112,18 @@ def test_the_children_of_a_broadcast_are_shared(app, start_fleet, crowd):
 
 @on_postgres
 def test_a_request_to_share_that_comes_between_batches_is_heard(app, monkeypatch, start_fleet):
-    learn_from, is_shared = Task._learn_from, threading.Event()
+    learn_from, is_shared = ShardLoop._learn_from, threading.Event()
 
-    def learn_and_be_asked(task, step):
-        learn_from(task, step)
-        if step.reading and step.reading.batch[0] == 0:
-            task.gauge.row_seconds = 1
-            task.ask_to_share(1)
-            task._woken.clear()  # as the end of the batch does
+    def learn_and_be_asked(loop, timing):
+        learn_from(loop, timing)
+        if loop.attempt.batch.batch[0] == 0:
+            loop._row_seconds = 1
+            loop.ask_to_split(splitting.Request(1))
+            loop._woken.clear()  # as the end of the batch does
 
-    monkeypatch.setattr(Task, "_learn_from", learn_and_be_asked)
-    monkeypatch.setattr(Task, "slots_worth_filling", lambda *_: 0)
-    monkeypatch.setattr("fanfold_workers.task._GLANCE_SECONDS", 60)
+    monkeypatch.setattr(ShardLoop, "_learn_from", learn_and_be_asked)
+    monkeypatch.setattr(ShardLoop, "threads_worth_filling", lambda *_: 0)
+    monkeypatch.setattr("fanfold_workers.shard_loop._GLANCE_SECONDS", 60)
 
     @app.job(over=Range(0, 40), batch_size=1)
     def accrue(batch, ctx):
@@ -193,7 +194,7 @@ def test_a_shard_that_cannot_leave_its_row_still_shares(app, start_fleet):
 
 @on_postgres
 def test_a_shard_that_shared_before_its_loop_began_shares_again(app, start_fleet, monkeypatch):
-    monkeypatch.setattr(Task, "_rows_to_offer", lambda task: 50)
+    monkeypatch.setattr(ShardLoop, "_rows_to_offer", lambda loop: 50)
     thaw = threading.Event()
 
     @app.job(over=Range(0, 400))
@@ -249,7 +250,7 @@ def test_a_place_that_one_run_frees_goes_to_the_oldest_that_waits(app, start_fle
     handler = (lambda batch, ctx: serve(ctx)) if over else (lambda ctx: serve(ctx))
     app.job(name="capped", over=over, concurrency=1, max_runs=3)(handler)
     runs = [app.trigger("capped") for _ in range(8)]
-    start_fleet(app, ticker=False)  # with no sweeper, only the slots pass places on
+    start_fleet(app, ticker=False)  # with no sweeper, only the threads pass places on
     assert {run.wait(30).state for run in runs} == {"succeeded"}
     assert over or served == [run.id for run in runs]
 
@@ -268,9 +269,9 @@ def test_rate_holds_for_groups_far_larger_than_a_booking(app, start_fleet):
     began = time.monotonic()
     assert app.trigger("paced").wait(60).items_done == 120
     assert [rows for _, rows in starts] == [20] * 6
-    one_booking_a_slot = 6 * 2
+    one_booking_a_thread = 6 * 2
     for earlier, (at, _) in enumerate(sorted(starts)):
-        assert 20 * earlier <= (at - began) * 50 + one_booking_a_slot
+        assert 20 * earlier <= (at - began) * 50 + one_booking_a_thread
 
 
 @on_postgres
@@ -288,16 +289,16 @@ def test_a_long_run_does_not_shut_a_short_one_out_of_their_concurrency(app, star
 
 
 @on_postgres
-def test_a_run_that_waits_for_its_rate_leaves_the_slots_to_others(app, start_fleet):
+def test_a_run_that_waits_for_its_rate_leaves_the_threads_to_others(app, start_fleet):
     app.job(name="paced", over=Range(0, 10**5), rate=20)(lambda batch, ctx: None)
     start_fleet(app, threads=12)
     run = app.trigger("paced")
     wait_until(lambda: run.refresh().items_done > 20)
 
-    def slots_held():
+    def threads_held():
         return sum(shard.state in ("queued", "running") for shard in bank.shards_of(app, run))
 
-    wait_until(lambda: slots_held() <= 8, timeout=20)
+    wait_until(lambda: threads_held() <= 8, timeout=20)
     run.cancel()
 
 

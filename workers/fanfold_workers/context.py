@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fanfold_shared.model import codec, counters
 from fanfold_shared.model.counters import Amount, Counters
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.runtime.run_cache import RunContext, RunFacts
+from fanfold_shared.runtime.run_context import RunContext, RunFacts
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.unit_of_work import UnitOfWork

@@ -1,6 +1,5 @@
 """Which tables a statement really reaches, through views, triggers, cascades and functions."""
 
-import threading
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ class Effects:
 
     def __init__(self) -> None:
         self._behind: dict[tuple[object, str], list[Indirection]] = {}
-        self._asking = threading.Lock()
 
     def of(self, statement: Statement, connection: Connection) -> Effect:
         changes: set[str] = set()
@@ -67,13 +65,13 @@ class Effects:
     def _look_up(
         self, names: Set[str], statement: Statement, connection: Connection
     ) -> set[Indirection]:
+        # No lock: its holder might wait for a PgBouncer that the other batches have filled.
         engine = connection.engine
-        with self._asking:
-            if unknown := {name for name in names if (engine, name) not in self._behind}:
-                found = indirection.look_up(connection, _as_spelt(unknown, statement.spellings))
-                for name in unknown:
-                    self._behind[engine, name] = [each for each in found if each.name == name]
-            return {each for name in names for each in self._behind[engine, name]}
+        if unknown := {name for name in names if (engine, name) not in self._behind}:
+            found = indirection.look_up(connection, _as_spelt(unknown, statement.spellings))
+            for name in unknown:
+                self._behind[engine, name] = [each for each in found if each.name == name]
+        return {each for name in names for each in self._behind[engine, name]}
 
 
 def _as_spelt(names: Set[str], spellings: Iterable[str]) -> set[str]:

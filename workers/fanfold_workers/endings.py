@@ -3,16 +3,18 @@
 import logging
 from typing import NamedTuple
 
-from fanfold_shared.model import limits
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.model.error_text import report_of, summary_of
 from fanfold_shared.model.retry import Permanent, Retry
 from fanfold_shared.runtime.consumer import about, leave, persistently, release
 from fanfold_shared.runtime.node import Node
-from fanfold_shared.sources import Piece, Position, Walk
+from fanfold_shared.sources import BadParent, Piece, Position, Walk, describe
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.work import claiming, outages, settle, shards
 from fanfold_shared.store.work.shards import Child, Claim
 from fanfold_workers import failure
+from fanfold_workers.batch import BatchControl
 
 log = logging.getLogger("fanfold")
 
@@ -34,7 +36,7 @@ def finish(node: Node, claim: Claim, *, go_on: bool) -> Claim | None:
 
 
 def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None) -> None:
-    """Give up the slot. What was done stays a shard of its own, as the record of who did it."""
+    """Give up the thread. What was done stays a shard of its own, as the record of who did it."""
     if delay or not claim.has_moved or claim.row.kind != "work":
         return release(node, claim, delay, why)
 
@@ -56,12 +58,34 @@ class Culprit(NamedTuple):
     is_sure: bool = True
 
 
+def find_culprit(
+    claim: Claim, walk: Walk, batch: BatchControl | None, error: BaseException, is_one_call: bool
+) -> Culprit:
+    if isinstance(error, BadParent):
+        if error.__cause__ and is_transient(error.__cause__):
+            raise error.__cause__
+        return Culprit(error.position, 1, error.label, error.position == claim.upto)
+    if batch:
+        page, upto = batch.page, batch.page.position(batch.rows)
+        is_last = upto == claim.upto or (page.is_last and batch.rows == len(page.items))
+        return Culprit(upto, batch.rows, None if is_one_call else page.label(0), is_last)
+    # A row may fail as it is read, as one with an unknown enum value does. Its key can be read.
+    if not (pieces := walk.cut(claim.progress.cursor, claim.upto, 1, 1)):
+        raise error
+    upto, is_last = pieces[0].upto, pieces[0].upto == claim.upto
+    label = describe(upto) if upto else "at the source's end"
+    # A read looks one row ahead, so the row is not surely at fault until it is alone.
+    return Culprit(upto, pieces[0].rows, label, is_last, is_sure=is_last)
+
+
 def isolate(
     node: Node, claim: Claim, walk: Walk, culprit: Culprit, error: BaseException, retry: Retry
 ) -> None:
     """Shrink the shard to its culprit, to be tried again or set aside. The rest goes on."""
+    if isinstance(error, BadParent):
+        error = error.__cause__ or error
     may_be_outage = claim.row.kind == "work" and not isinstance(error, Permanent)
-    is_probe = may_be_outage and claim.row.held_since is not None and not claim.has_moved
+    is_probe = may_be_outage and claim.allowance.is_probing and not claim.has_moved
     is_free = is_probe or not culprit.is_sure
     attempts = claim.attempts + (not is_free)
     retry_in = 0 if is_free else failure.retry_in(error, attempts, retry)
@@ -73,7 +97,7 @@ def isolate(
         "%s failed, and %s: %s",
         subject,
         fate,
-        limits.summary_of(error),
+        summary_of(error),
         extra=about(claim),
     )
 
@@ -85,14 +109,15 @@ def isolate(
         shards.fail(
             change.connection,
             claim,
-            error=limits.report_of(error),
+            error=report_of(error),
             attempts=attempts,
             retry_in=retry_in,
             label=culprit.label,
             failed_at=(first_failed_at or job.now) if may_be_outage else None,
         )
         if may_be_outage:
-            outages.after_failure(change, job, claim.row.run_id, failure.is_from_network(error))
+            is_from_network = failure.is_from_network(error) or is_transient(error)
+            outages.after_failure(change, job, claim.row.run_id, is_from_network)
 
     leave(node, claim, write)
 

@@ -1,9 +1,24 @@
-"""How to find the row at fault, and what becomes of it. No clock, no I/O."""
+"""What to do about a batch that failed. No clock, no I/O: `shard_loop` carries it out."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+from fanfold_shared.db.faults import Fault
+from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
 from fanfold_shared.model.limits import BATCH_ROWS
-from fanfold_shared.model.retry import Permanent, Retry
+from fanfold_shared.model.retry import Permanent, Retry, RetryAfter
+from fanfold_shared.sources import BadParent
+from fanfold_workers.guard import Conflict
+
+Stage = Literal["reading", "preparing", "handling", "committing", "revoked"]
+
+# How many of these in a row a single row meets for free. After that each costs an attempt.
+_FREE_CONFLICTS = 5
+_FREE_SETBACKS = {"transient": 2, "lost_race": 20}
+_SETBACK_SECONDS = 0.25
+# Up to here, a row's call and its backoff together are not worth a trip through the queue.
+_IN_PLACE_SECONDS = 0.1
+_IN_PLACE_RETRIES = 2  # then the failure is recorded, in case it is an outage
 
 # The most rows in a batch, by how many of the shard's owners have died.
 _ROWS_AFTER_CRASHES = (BATCH_ROWS, 512, 24, 1)
@@ -12,13 +27,17 @@ TRIALS_TO_CONVICT = 3  # two can be chance, where workers are lost every few sec
 _MOST_WRAPPERS = 10
 
 
+class Interrupted(Exception):
+    """The handler saw `ctx.stopping`, so it may have left work undone."""
+
+
 class KilledItsProcess(Permanent):
     """Stands for the error of a row that leaves no process to raise one."""
 
 
 @dataclass(frozen=True)
 class Search:
-    """The rows just past the cursor among which one failed."""
+    """The rows just past the cursor, among which one failed."""
 
     suspects: int
     likely: int | None  # how many come before the one that was in hand
@@ -39,6 +58,86 @@ def search_after(offered: int, rows: int, before_current: int | None) -> Search:
     """Whole groups can exceed what was offered, so the offer has to shrink whatever came of it."""
     likely = before_current if before_current is not None and before_current < offered else None
     return Search(min(rows, offered), likely)
+
+
+class Failure(NamedTuple):
+    error: BaseException
+    fault: Fault = "other"  # what the database makes of the error
+    stage: Stage = "handling"
+    units: int = 1  # rows or groups in the batch, or rows asked for if the read failed
+    seconds: float = 0.0
+    may_have_committed: bool = False
+
+
+class History(NamedTuple):
+    """Of the row just past the cursor."""
+
+    retry: Retry
+    attempts: int = 0
+    retries_in_place: int = 0
+    setbacks: int = 0  # free failures in a row, with the row alone in its batch
+    is_probe: bool = False
+    is_one_call: bool = False
+
+
+class Decision(NamedTuple):
+    """What the shard's thread does next.
+
+    redo       the same rows again, at no cost of an attempt
+    narrow     smaller batches, until the row at fault is alone
+    retry      the one row again, which costs an attempt
+    isolate    make the one row a shard of its own, to be retried later or set aside
+    hand_back  give up the thread, and come back after `wait`
+    give_up    no row is to blame, so the consumer loop deals with the error
+    """
+
+    action: Literal["redo", "narrow", "retry", "isolate", "hand_back", "give_up"]
+    wait: float = 0.0
+    backs_off: bool = False  # the run's batches get smaller
+    counts: bool = False  # giving up costs an attempt, unless the batch has committed after all
+
+
+def decide(failure: Failure, history: History) -> Decision:
+    error, fault, is_alone = failure.error, failure.fault, failure.units == 1
+    if isinstance(error, Interrupted):
+        return Decision("hand_back")
+    if isinstance(error, RetryAfter):
+        return Decision("hand_back", error.seconds, backs_off=True)
+    if isinstance(error, ClaimLost | OtherShape | Postponed | UsageError) or fault == "unreachable":
+        return Decision("give_up")
+    if failure.may_have_committed and fault != "refusal":
+        return _after_commit_in_doubt(failure, history)
+    if failure.stage == "preparing" or (failure.stage == "reading" and history.is_one_call):
+        return Decision("give_up")
+    if isinstance(error, BadParent):
+        return Decision("isolate")
+    free = _FREE_CONFLICTS if isinstance(error, Conflict) else _FREE_SETBACKS.get(fault, 0)
+    if free and (not is_alone or history.setbacks < free):
+        wait = 0 if isinstance(error, Conflict) else _SETBACK_SECONDS
+        return Decision("redo", wait, backs_off=True)
+    if not is_alone:
+        return Decision("narrow")
+    return _after_lone_failure(failure, history)
+
+
+def _after_commit_in_doubt(failure: Failure, history: History) -> Decision:
+    """Only the tables know where the cursor is, so the shard has to be claimed again."""
+    is_counted = failure.units == 1 and failure.fault == "transient"
+    if is_counted and history.attempts >= history.retry.attempts + _FREE_SETBACKS["transient"]:
+        return Decision("isolate")  # every commit of this row loses its connection
+    return Decision("give_up", backs_off=True, counts=is_counted)
+
+
+def _after_lone_failure(failure: Failure, history: History) -> Decision:
+    wait = retry_in(failure.error, history.attempts + 1, history.retry)
+    is_in_place = (
+        wait is not None
+        and failure.seconds + wait <= _IN_PLACE_SECONDS
+        and failure.stage in ("handling", "committing")
+        and history.retries_in_place < _IN_PLACE_RETRIES
+        and not (history.is_probe or history.is_one_call)
+    )
+    return Decision("retry", wait or 0) if is_in_place else Decision("isolate")
 
 
 def retry_in(error: BaseException, attempts: int, retry: Retry) -> float | None:

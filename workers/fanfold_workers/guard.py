@@ -68,6 +68,8 @@ class Guard:
         self._db: str | None = None
         self._items: Snapshot | None = None
         self._parents: list[Snapshot] = []
+        self._snapshots: list[Snapshot] = []  # of both
+        self._here: list[Snapshot] = []  # from the database that is written to, or its replica
         self._reads: list[Read] = []
         self._unrecorded: set[str] = set()  # tables read by queries that cannot be repeated
         self._settings: tuple[tuple[str, Any], ...] = ()
@@ -97,19 +99,17 @@ class Guard:
         self._was_read_under_lock = is_open and self._databases[db].is_sqlite
         self._batch, self._db, self._read_seconds = batch, db, read_seconds
         self._items, self._parents = batch.page.snapshot(), batch.page.parent_snapshots()
+        self._snapshots = [*self._parents, self._items] if self._items else self._parents
+        databases, here = self._databases, self._database
+        self._here = [
+            each for each in self._snapshots if identity.is_copy(databases[each.db], here)
+        ]
+        if self._items:
+            self._items.set_parents(self._parents)
 
     @property
     def _database(self) -> Database:
         return self._databases[self._db]
-
-    @property
-    def _snapshots(self) -> list[Snapshot]:
-        return [*self._parents, self._items] if self._items else self._parents
-
-    def _snapshots_here(self) -> list[Snapshot]:
-        """Those from the database that the batch writes to, or from a replica of it."""
-        databases, here = self._databases, self._database
-        return [each for each in self._snapshots if identity.is_copy(databases[each.db], here)]
 
     @property
     def has_changed_parents(self) -> bool:
@@ -159,8 +159,8 @@ class Guard:
         self, connection: Connection, statement: Statement, write: Write, count: int
     ) -> None:
         attempt = partial(_try_insert, connection, write)
-        for snapshot in self._snapshots:
-            if snapshot.tables & statement.inserts and snapshot in self._snapshots_here():
+        for snapshot in self._here:
+            if snapshot.tables & statement.inserts:
                 snapshot.check_insert(
                     count, connection, statement.inserts, statement.insert_columns, attempt
                 )
@@ -218,7 +218,7 @@ class Guard:
         """
         if not self._changed or self._held is not None:
             return
-        changed = {each: self._changed_in(each, connection) for each in self._snapshots_here()}
+        changed = {each: self._changed_in(each, connection) for each in self._here}
         comparisons = [each for pair in changed.items() for each in self._comparisons_of(*pair)]
         is_hidden = any(self._private & tables for tables in changed.values()) and comparisons
         repeated = [read for read in self._reads if self._is_overwritten(read, connection)]
@@ -269,7 +269,7 @@ class Guard:
             is_items = snapshot is self._items
             if model := snapshot.unsaved(written if is_items else set()):
                 raise _unsaved(model, is_parent=not is_items)
-            is_changed = snapshot.tables & self._changed and snapshot in self._snapshots_here()
+            is_changed = snapshot.tables & self._changed and snapshot in self._here
             if connection and is_changed:
                 count = self._batch.rows if is_items else 1
                 snapshot.check_keys(count, connection, self._assigned, self._has_deleted)

@@ -1,72 +1,68 @@
-"""Keeps a shard to its job's `rate=`: rows are booked, fleet-wide, before a handler gets them."""
+"""Keeps a shard to its run's `rate`: rows are booked, fleet-wide, before a handler gets them."""
 
 import threading
 import time
 
-from fanfold_shared.runtime.node import Node
-from fanfold_shared.store import registry
-from fanfold_shared.store.work.allowance import LONGEST_RATE_WAIT
+from fanfold_shared.model.allowance import LONGEST_RATE_WAIT
+from fanfold_shared.store.core import Store
+from fanfold_shared.store.work import allowance
 from fanfold_shared.store.work.shards import Claim
-from fanfold_workers.executor import Step
-from fanfold_workers.habits import Habits
+from fanfold_workers.estimates import Estimates
+from fanfold_workers.sizing import Cost
 
-_BOOKING_SECONDS = 0.05  # the usual burst that `rate=` lets through
-_MOST_BOOKINGS_A_BATCH = 16
-_BOOKINGS_IN_LINE = 3  # enough to keep the rate in use. Further slots are better off elsewhere.
+# At 200 rows a second a batch has 10 rows, which is then the largest burst that a service sees.
+_BOOKING_SECONDS = 0.05
+_LONGEST_BOOKING_SECONDS = 0.8 * LONGEST_RATE_WAIT
+_BOOKINGS_IN_LINE = 3  # enough to keep the rate in use. Further threads are better off elsewhere.
 
 
 class Throttle:
     def __init__(
-        self, node: Node, claim: Claim, habits: Habits, rate: float, leaving: threading.Event
+        self, store: Store, estimates: Estimates, rate: float, leaving: threading.Event
     ) -> None:
         self.booked = 0
-        self._store = node.store
-        self._claim = claim
-        self._habits = habits
+        self._store = store
+        self._estimates = estimates
         self._rate = rate
         self._leaving = leaving
         self._needed = 0  # by a page whose whole groups came to more than was booked
-        self._waited = 0.0  # for the last booking
         self._taken_until = 0.0
 
     @property
-    def is_holding_back(self) -> bool:
+    def is_limiting(self) -> bool:
+        """Whether the rate is used up, so that more threads would only wait for it."""
         return time.monotonic() < self._taken_until
 
-    @property
-    def most_rows(self) -> int:
-        seconds = _BOOKING_SECONDS * self._habits.bookings_a_batch
-        return max(int(self._rate * seconds), 1)
+    def most_rows(self, cost: Cost) -> int:
+        return max(int(self._rate * _booking_seconds(cost)), 1)
 
-    def book(self, offered: int) -> float | None:
+    def book(self, claim: Claim, offered: int, cost: Cost) -> float | None:
         """Wait until the next batch may start, or else return how long to stay away."""
-        if self._habits.has_groups and not self._needed:
+        if self._estimates.has_large_groups and not self._needed:
             return None  # only a read tells how many rows to book
-        rows = self._needed or min(offered, self._claim.rows_left or offered)
-        self.booked = self._habits.take_credit(rows)
-        if self.booked == rows:
+        rows = self._needed or min(offered, claim.rows_left or offered)
+        self.booked = self._estimates.take_unused_rate(rows)
+        if not (missing := rows - self.booked):
             return None
-        seconds = (rows - self.booked) / self._rate
-        line = _BOOKINGS_IN_LINE * max(self.most_rows / self._rate, _BOOKING_SECONDS)
-        # Later batches leave the line short enough for another run's first to get in.
-        room = LONGEST_RATE_WAIT - _BOOKING_SECONDS * self._habits.bookings_a_batch
-        patience = min(line, room) if self._claim.has_moved else LONGEST_RATE_WAIT
-        wait = registry.reserve_rate(self._store, self._claim.row.job_id, seconds, patience)
-        if wait > patience:
-            self._habits.return_credit(self.booked)
-            return wait - patience / 2
-        self.booked, self._waited = rows, wait
-        self._taken_until = time.monotonic() + wait + seconds if wait else 0
+        patience, seconds = LONGEST_RATE_WAIT, _booking_seconds(cost)
+        if claim.has_moved:  # it leaves the line short enough for another run's first batch
+            line = _BOOKINGS_IN_LINE * max(seconds, 1 / self._rate)
+            patience = min(line, LONGEST_RATE_WAIT - seconds)
+        is_granted, wait = allowance.book_rate(self._store, claim, missing, patience)
+        if not is_granted:
+            self._estimates.return_unused_rate(self.booked)
+            return wait
+        self.booked = rows
+        self._taken_until = time.monotonic() + wait + missing / self._rate if wait else 0
         return 0 if self._leaving.wait(wait) else None
 
-    def after(self, step: Step) -> None:
-        habits, taken = self._habits, step.reading.rows_taken() if step.reading else 0
-        habits.return_credit(self.booked - taken)
-        habits.has_groups |= step.unbooked_rows > 0
-        # Where each call is slow, a few slots can use the rate only with larger batches.
-        busy, stretch = step.busy_for(), habits.bookings_a_batch
-        if self._waited > busy:
-            habits.bookings_a_batch = max(stretch / 2, 1)
-        elif self._waited < busy / 4 and self.most_rows <= taken < busy * self._rate:
-            habits.bookings_a_batch = min(stretch * 2, _MOST_BOOKINGS_A_BATCH)
-        self.booked, self._needed = 0, step.unbooked_rows
+    def after_batch(self, rows_taken: int, unbooked_rows: int) -> None:
+        self._estimates.return_unused_rate(self.booked - rows_taken)
+        self._estimates.has_large_groups |= unbooked_rows > 0
+        self.booked, self._needed = 0, unbooked_rows
+
+
+def _booking_seconds(cost: Cost) -> float:
+    """If each call takes 0.2 s whatever its rows, it needs 0.2 s of rows to keep up the rate."""
+    fixed = cost.fixed if cost.is_fitted else 0
+    return min(max(_BOOKING_SECONDS, fixed), _LONGEST_BOOKING_SECONDS)

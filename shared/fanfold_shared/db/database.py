@@ -97,6 +97,14 @@ class Database:
             return self.transaction()
         return self.connect().execution_options(isolation_level="AUTOCOMMIT")
 
+    def answers(self) -> bool:
+        try:
+            with self.reading() as connection:
+                connection.exec_driver_sql("SELECT 1")
+        except (Unreachable, exc.SQLAlchemyError):
+            return False
+        return True
+
     def queue_to_write(self) -> None:
         if not self.is_sqlite:
             return

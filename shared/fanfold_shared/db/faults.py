@@ -21,10 +21,11 @@ _SQLITE_NAMES = ("SQLITE_BUSY", "SQLITE_LOCKED")
 
 _LOST_RACES = ("40001", "40P01", *MYSQL_ROLLED_BACK)
 
+# unreachable: the server takes no connections, or no writes. That is never a row's fault.
 # lost_race: a deadlock, which the next try is unlikely to meet. The other side has got through.
 # transient: a lost connection or a timeout, caused by the server or by one row.
 # refusal: the database said no to what was written, so a commit that raised this did not happen.
-Fault = Literal["lost_race", "transient", "refusal", "other"]
+Fault = Literal["unreachable", "lost_race", "transient", "refusal", "other"]
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -60,8 +61,10 @@ def is_transient(error: BaseException) -> bool:
 
 
 def classify(error: BaseException) -> Fault:
+    cause = getattr(error, "orig", error)
+    if isinstance(error, Unreachable | exc.TimeoutError) or is_from_demoted_server(cause):
+        return "unreachable" if is_transient(error) else "other"
     if is_transient(error):
-        cause = getattr(error, "orig", None)
         is_race = (mysql_code(cause) or getattr(cause, "sqlstate", None)) in _LOST_RACES
         return "lost_race" if is_race else "transient"
     return "refusal" if is_refusal(error) else "other"

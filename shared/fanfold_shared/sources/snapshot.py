@@ -24,6 +24,9 @@ class Snapshot(Protocol):
     def tables(self) -> Set[str]:
         """Those that the items were read from, with those of related ORM objects."""
 
+    def set_parents(self, parents: Sequence["Snapshot"]) -> None:
+        """A row that is given to another parent would be met again under that one."""
+
     def keep(self) -> None:
         """Called before the batch's first write to one of `tables`."""
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.sql.util import find_tables
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
-from fanfold_shared.sources.snapshot import TryInsert, fingerprints
-from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.snapshot import Snapshot, TryInsert, fingerprints
+from fanfold_shared.sources.sql import parent_links, selects
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored, canonical
 from fanfold_shared.sources.sql.keyed import keyed
 from fanfold_shared.sources.sql.layout import Layout
@@ -50,6 +51,7 @@ class RowsSnapshot:
         self._objects: ObjectSnapshot | None = None
         self._columns = list(self.layout.select.selected_columns)
         self._values = self.items
+        self._parents: list[RowsSnapshot] = []
         if self.layout.has_objects:
             self._set_objects_apart()
         # Otherwise the items cannot change, and so remember by themselves what was read.
@@ -73,6 +75,9 @@ class RowsSnapshot:
     @cached_property
     def tables(self) -> frozenset[str]:
         return _tables_in(self.layout) | (self._objects.tables if self._objects else frozenset())
+
+    def set_parents(self, parents: Sequence[Snapshot]) -> None:
+        self._parents = [each for each in parents if isinstance(each, RowsSnapshot)]
 
     def keep(self) -> None:
         if self._objects:
@@ -133,6 +138,14 @@ class RowsSnapshot:
                     "by which its source is walked, so the run would meet those rows again. Put "
                     "the new values in another column, or copy the keys to a table and walk that."
                 )
+        if self._parents and (
+            tie := self._tie_to_other_parents(self._matching(count), connection, assigned)
+        ):
+            raise UsageError(
+                f"The handler changed {tie}, which gives those rows to another parent of its "
+                "source, so the run would meet them again. Walk them without .then, as a join, or "
+                "leave the parents that receive rows out with where=."
+            )
         if moving := [name for name in at_risk if name not in layout.unique]:
             query = self._filtered(layout.bare).where(self._matching(count))
             if not self._keys_of(query, columns, connection) <= self._read_keys(count, columns):
@@ -178,18 +191,46 @@ class RowsSnapshot:
                 savepoint.rollback()
                 return False
             columns = [as_stored(key.column) for key in own_key]
-            rows = self._filtered(selects.ungrouped(layout.bare))
-            rows = rows.where(keyed(own_key, columns, list(zip(*written, strict=True))))
-            if self.frame.end is not None:
+            is_new = keyed(own_key, columns, list(zip(*written, strict=True)))
+            # That one random key lies past the source's end says nothing of the next.
+            if self.frame.end is not None and not _is_random(written[0][0]):
                 capped = layout.key(layout.unique[0])
                 end = sa.bindparam(None, capped.bound(self.frame.end), AS_STORED)
-                rows = rows.where(as_stored(capped.column) <= end)
+                is_new &= as_stored(capped.column) <= end
+            rows = self._filtered(selects.ungrouped(layout.bare)).where(is_new)
             met = self._keys_of(rows, unit, connection)
+            is_for_others = self._tie_to_other_parents(is_new, connection)
             savepoint.rollback()
+        if is_for_others and not self._tie_to_other_parents(is_new, connection):
+            return True
         # A row that joins one of the batch's own groups is behind the cursor once this commits.
         met -= self._read_keys(count, unit)
         # An upsert also returns the rows that were there before.
         return bool(met and met - self._keys_of(rows, unit, connection))
+
+    def _tie_to_other_parents(
+        self,
+        which: sa.ColumnElement[bool],
+        connection: sa.Connection,
+        among: Set[str] | None = None,
+    ) -> str | None:
+        """The column, if any, by which some of these rows now belong to another parent."""
+        for parent in self._parents:
+            key = parent.layout.key(parent.layout.unique[-1])
+            [own] = parent._read_keys(1, [key.name])
+            link = parent_links.find(self.layout, self.where, key, own[0])
+            if not link or not (among is None or link.name.lower().split(".")[-1] in among):
+                continue
+            rows = selects.ungrouped(self.layout.bare).where(which, link.other_filters)
+            others = self._keys_of(rows, [link.name], connection) - {own, (None,)}
+            if others and (parent.db != self.db or parent._has_any(key, others, connection)):
+                return link.name
+        return None
+
+    def _has_any(self, key: KeyColumn, values: set[Any], connection: sa.Connection) -> bool:
+        is_one = keyed([key], [as_stored(key.column)], [[value for (value,) in values]])
+        rows = self._filtered(self.layout.bare).where(is_one)
+        return connection.execute(rows.limit(1)).first() is not None
 
     # Their common parts.
 
@@ -213,6 +254,13 @@ class RowsSnapshot:
     ) -> set[tuple[Any, ...]]:
         found = connection.execute(rows.add_columns(*readers(self._keys(names))))
         return {tuple(map(canonical, row[1:])) for row in found}
+
+
+def _is_random(key: Any) -> bool:
+    try:
+        return (UUID(bytes=key) if isinstance(key, bytes) else UUID(str(key))).version == 4
+    except ValueError:
+        return False
 
 
 def _table_of(key: KeyColumn) -> str:

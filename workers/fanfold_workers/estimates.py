@@ -1,0 +1,56 @@
+"""What the threads of one worker learn about a run, and share."""
+
+import threading
+
+from fanfold_workers.effects import Effects
+from fanfold_workers.guard import Locks
+from fanfold_workers.sizing import Ceiling, Cost
+
+_MOST_BATCHES_UNDER_LOCKS = 256
+
+
+class Estimates:
+    def __init__(self, earlier: "Estimates | None") -> None:
+        """`earlier` is from the job's last run on this worker."""
+        self.cost: Cost = earlier.cost.for_another_run() if earlier else Cost()
+        self.ceiling: Ceiling = earlier.ceiling if earlier else Ceiling()
+        self.has_large_groups: bool = earlier.has_large_groups if earlier else False
+        self.effects = Effects()
+        self._unused_rate = 0  # rows that were booked under `rate=`, and not done
+        self._locks: Locks | None = None
+        self._conflicts = 0  # in a row, among batches that took no locks
+        self._batches_to_lock = 0
+        self._changing = threading.Lock()
+
+    def after_success(self, cost: Cost, had_locks: bool) -> None:
+        with self._changing:
+            self.cost, self.ceiling = cost, self.ceiling.recovered()
+            self._conflicts *= had_locks
+
+    def back_off(self, rows: int) -> None:
+        with self._changing:
+            self.ceiling = self.ceiling.backed_off(rows)
+
+    def after_conflict(self, locks: Locks) -> None:
+        """Where conflicts are the rule, the next 3, 15, 63 and then 255 batches lock at once."""
+        with self._changing:
+            self._locks = locks._replace(writes=())
+            self._batches_to_lock = min(4**self._conflicts, _MOST_BATCHES_UNDER_LOCKS) - 1
+            self._conflicts += self._batches_to_lock < _MOST_BATCHES_UNDER_LOCKS - 1
+
+    def locks_for_next_batch(self) -> Locks | None:
+        with self._changing:
+            if not self._batches_to_lock:
+                return None
+            self._batches_to_lock -= 1
+            return self._locks
+
+    def take_unused_rate(self, rows: int) -> int:
+        with self._changing:
+            taken = min(self._unused_rate, rows)
+            self._unused_rate -= taken
+            return taken
+
+    def return_unused_rate(self, rows: int) -> None:
+        with self._changing:
+            self._unused_rate += rows

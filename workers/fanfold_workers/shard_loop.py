@@ -1,0 +1,310 @@
+"""A thread's time with one shard: it sizes each batch, watches over it, and acts on its outcome.
+
+Only this thread changes the claim. Attempts and splits run on other threads, with copies of it.
+"""
+
+import logging
+import math
+import random
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+from fanfold_shared.model import limits
+from fanfold_shared.model.error_text import summary_of
+from fanfold_shared.runtime.consumer import about
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.runtime.run_cache import OpenRun
+from fanfold_shared.store.work import allowance, outages, shards
+from fanfold_shared.store.work.shards import Claim
+from fanfold_workers import crash_isolation, endings, failure, sizing, splitting
+from fanfold_workers.attempt import Assignment, Attempt, Offer, Outcome, recover_receipt
+from fanfold_workers.estimates import Estimates
+from fanfold_workers.failure import Failure
+from fanfold_workers.guard import Conflict, Locks
+from fanfold_workers.handler_thread import HandlerThread
+from fanfold_workers.sizing import Timing
+from fanfold_workers.splitting import Split
+from fanfold_workers.throttle import Throttle
+
+log = logging.getLogger("fanfold")
+_GLANCE_SECONDS = 0.25  # between looks at a batch, unless something wakes the thread
+_READ_POLL_SECONDS = 0.002  # while a request waits for the batch's read to end
+
+
+class ShardLoop:
+    def __init__(
+        self,
+        node: Node,
+        run: OpenRun,
+        estimates: Estimates,
+        handler_thread: HandlerThread,
+        claim: Claim,
+    ) -> None:
+        self.claim = claim
+        self.began = time.monotonic()
+        self.attempt: Attempt | None = None
+        self.may_go_on = True  # to the run's next shard
+        self._node = node
+        self._job = run.job
+        self._estimates = estimates
+        self._handler_thread = handler_thread
+        self._is_one_call = run.is_one_call(claim)
+        self._allowance = claim.allowance
+        self._cost = estimates.cost.near(claim.row.row_seconds)
+        self._row_seconds = 0.0  # of the last rows before the batch in hand
+        self._search: failure.Search | None = None
+        self._locks: Locks | None = None  # for the batch that is being redone after a conflict
+        self._setbacks = 0
+        self._split_request: splitting.Request | None = None
+        self._split: Future[Split | None] | None = None
+        self._has_split = False
+        self._stopping = threading.Event()
+        self._leaving = threading.Event()
+        self._woken = threading.Event()
+        self._assignment = Assignment.of(node, run, claim, estimates.effects, self._stopping.is_set)
+        claim.progress, self._receipt, *_ = recover_receipt(node, claim)
+        rate = claim.row.kind == "work" and self._allowance.rate
+        self._throttle = Throttle(node.store, estimates, rate, self._leaving) if rate else None
+
+    def run(self) -> Claim | None:
+        """Work until the shard is finished or given up. Returns the next one, if it took one."""
+        node, claim = self._node, self.claim
+        allowed = allowance.canary_rows_left(node.store, claim)
+        last_row = math.inf if allowed is None else claim.progress.done + allowed
+        while not self._leaving.is_set() and claim.progress.done < last_row:
+            rows = int(min(self._rows_to_offer(), last_row - claim.progress.done))
+            if (
+                self._throttle
+                and (away := self._throttle.book(claim, rows, self._cost)) is not None
+            ):
+                endings.hand_back(node, claim, away)
+                return None
+            if not (outcome := self._do_batch(rows)):
+                endings.hand_back(node, claim, 1, "Its process is trying a suspect row.")
+                return None
+            if outcome.timing:
+                self._learn_from(outcome.timing)
+            elif outcome.failure and not self._recovers_from(outcome.failure):
+                return None
+            if outcome.is_last or (claim.upto is not None and claim.progress.cursor == claim.upto):
+                go_on = self.may_go_on and self._allowance.may_claim_next
+                return endings.finish(node, claim, go_on=go_on)
+            del outcome  # an error would keep its rows in memory beside the next batch's
+        endings.hand_back(node, claim)
+        return None
+
+    # One batch.
+
+    def _rows_to_offer(self) -> int:
+        claim = self.claim
+        if claim.crashes and failure.is_cleared(
+            claim.crashes, claim.progress.done - claim.row.done
+        ):
+            claim.crashes = 0
+        if claim.attempts or (self._allowance.is_probing and not claim.has_moved):
+            return 1
+        return min(
+            sizing.batch_rows(self._cost, claim.size, self._job.timeout),
+            int(self._estimates.ceiling.rows),
+            failure.most_rows(claim.crashes),
+            self._search.rows if self._search else limits.BATCH_ROWS,
+            self._job.options.batch_size or limits.BATCH_ROWS,
+            self._throttle.most_rows(self._cost) if self._throttle else limits.BATCH_ROWS,
+        )
+
+    def _do_batch(self, rows: int) -> Outcome | None:
+        """None if a row that may kill the process is being tried in it."""
+        claim, throttle = self.claim, self._throttle
+        booked = throttle.booked if throttle else None
+        locks = self._locks or self._estimates.locks_for_next_batch()
+        offer = Offer(min(rows, booked or rows), booked, locks)
+        is_suspect = claim.crashes >= failure.CRASHES_TO_SUSPECT
+        chances = failure.TRIALS_TO_CONVICT - claim.trials
+        with crash_isolation.OF_THIS_PROCESS.take(
+            is_suspect=is_suspect, is_last_chance=is_suspect and chances == 1
+        ) as may_start:
+            if not may_start:
+                return None
+            if is_suspect and chances <= 0:
+                verdict = failure.KilledItsProcess("The process died each time it did this.")
+                offer = offer._replace(verdict=verdict)
+            elif is_suspect:
+                shards.begin_trial(self._node.store, claim)
+            self.attempt = attempt = Attempt(self._assignment, claim, self._receipt, offer)
+            outcome = self._watch_over(attempt)
+        claim.progress, self._receipt = outcome.progress, outcome.receipt
+        claim.has_survived_trial |= bool(is_suspect and attempt.batch and not offer.verdict)
+        self._take_in_split()
+        if throttle:
+            taken = attempt.batch.rows_taken() if attempt.batch else 0
+            throttle.after_batch(taken, outcome.unbooked_rows)
+        return outcome
+
+    def _watch_over(self, attempt: Attempt) -> Outcome:
+        """Cut the batch when its time is up, split the shard when asked, and enforce `timeout`."""
+        timeout = self._job.timeout or math.inf
+        answer = self._handler_thread.submit(attempt.run)
+        answer.add_done_callback(lambda _: self._woken.set())
+        wait = 0 if self._split_request else min(_GLANCE_SECONDS, timeout)
+        while True:
+            self._woken.wait(wait)
+            self._woken.clear()
+            if answer.done():
+                return answer.result()
+            batch, is_asked = attempt.batch, self._split_request or self._leaving.is_set()
+            if batch is None or attempt.stage != "handling":
+                wait = _READ_POLL_SECONDS if is_asked else _GLANCE_SECONDS
+                continue
+            self._split_if_asked(attempt)
+            wait = _GLANCE_SECONDS
+            if began := batch.began:
+                left = sizing.BATCH_SECONDS - min(time.monotonic() - began, attempt.busy_for())
+                if left <= 0 or self._leaving.is_set():
+                    batch.cut()
+                wait = min(wait, max(left, 0.01))
+            if attempt.busy_for() > timeout and (outcome := attempt.revoke(timeout)):
+                self._handler_thread.dismiss()
+                return outcome
+
+    def _learn_from(self, timing: Timing) -> None:
+        claim, attempt = self.claim, self.attempt
+        assert attempt
+        if self._allowance.is_probing and claim.progress.done == claim.row.done + timing.rows:
+            outages.lift(self._node.store, claim)
+        claim.retries, self._setbacks, self._locks = 0, 0, None
+        self._search = self._search and self._search.after_success(timing.rows)
+        if attempt.transaction.has_changed_parents:
+            self._assignment.walk.forget_parents()
+        if not self._is_one_call:
+            self._cost = cost = self._cost.after(timing)
+            self._estimates.after_success(cost, had_locks=attempt.offer.locks is not None)
+            is_known = cost.is_fitted or timing.rows < attempt.offer.rows
+            self._row_seconds = attempt.row_seconds or (cost.per_row if is_known else 0.0)
+
+    # After a failure.
+
+    def _recovers_from(self, failed: Failure) -> bool:
+        """Do as `failure.decide` says. True if the shard stays in hand."""
+        claim, attempt, error = self.claim, self.attempt, failed.error
+        assert attempt
+        history = failure.History(
+            self._job.options.retry,
+            claim.attempts,
+            claim.retries,
+            self._setbacks,
+            self._allowance.is_probing,
+            self._is_one_call,
+        )
+        decision, batch = failure.decide(failed, history), attempt.batch
+        self._assignment.walk.forget_parents()  # the handler may have changed them
+        if decision.backs_off and not self._is_one_call:
+            self._estimates.back_off(batch.rows_taken() if batch else attempt.offer.rows)
+        if isinstance(error, Conflict):
+            if not attempt.offer.locks:
+                self._estimates.after_conflict(error.locks)
+            self._locks = error.locks
+        try:
+            return self._carry_out(decision, error, attempt)
+        finally:
+            # Its frames hold the rows in a cycle, which would wait for the garbage collector.
+            traceback.clear_frames(error.__traceback__)
+
+    def _carry_out(self, decision: failure.Decision, error: BaseException, tried: Attempt) -> bool:
+        node, claim, batch, offered = self._node, self.claim, tried.batch, tried.offer.rows
+        match decision.action:
+            case "redo":
+                log.info("Doing a batch again: %s", summary_of(error), extra=about(claim))
+                self._setbacks += (batch.units if batch else offered) == 1
+                self._leaving.wait(random.uniform(0, decision.wait))
+            case "narrow":
+                rows, before = (
+                    (batch.rows, batch.rows_before_current()) if batch else (offered, None)
+                )
+                self._search = failure.search_after(offered, rows, before)
+            case "retry":
+                said = "Row %s failed, and is tried again: %s"
+                label = batch and batch.page.label(0)
+                log.warning(said, label, summary_of(error), extra=about(claim))
+                claim.retries += 1
+                self._leaving.wait(decision.wait)
+            case "isolate":
+                walk = self._assignment.walk
+                culprit = endings.find_culprit(claim, walk, batch, error, self._is_one_call)
+                endings.isolate(node, claim, walk, culprit, error, self._job.options.retry)
+                return False
+            case "hand_back":
+                why = f"It waits, as {error}." if decision.backs_off else None
+                endings.hand_back(node, claim, decision.wait, why)
+                return False
+            case "give_up":
+                claim.retries += decision.counts
+                raise error
+        return True
+
+    # Live splits.
+
+    def _split_if_asked(self, attempt: Attempt) -> None:
+        if self._split and self._split.done() and not self._split.exception():
+            self._take_in_split()
+        if (request := self._split_request) and not self._split and attempt.batch:
+            arguments = replace(self.claim), self._assignment.walk, attempt.batch, self.row_seconds
+            # On SQLite the split waits for the handler, whose timeout must still be watched.
+            thread = HandlerThread()
+            self._split = thread.submit(
+                partial(splitting.give_away, self._node, *arguments, request, self._has_split)
+            )
+            self._split.add_done_callback(lambda _: self._woken.set())
+            self._split_request = None
+            thread.dismiss()
+
+    def _take_in_split(self) -> None:
+        """Wait for it. If it raised, the shard's end is unknown, and so the shard is given up."""
+        if self._split and (split := self._split.result()):
+            self.claim.upto, self.claim.size, self._has_split = split.upto, split.size, True
+        self._split = None
+
+    # What the balancer and the worker ask of it, on their own threads.
+
+    @property
+    def row_seconds(self) -> float:
+        """How long its latest rows have taken. 0 until that is known."""
+        attempt = self.attempt
+        return (attempt and attempt.row_seconds) or self._row_seconds
+
+    def ask_to_leave(self, *, stopping: bool = False) -> None:
+        if stopping:
+            self._stopping.set()
+        self.may_go_on = False
+        self._leaving.set()
+        self._woken.set()
+
+    def ask_to_take_turns(self) -> bool:
+        """Have it hand its thread back, and say whether that frees one soon."""
+        attempt = self.attempt
+        if self._is_one_call or self._search or self._leaving.is_set():
+            return False
+        self.ask_to_leave()
+        return not attempt or attempt.busy_for() < 2 * sizing.BATCH_SECONDS
+
+    def ask_to_split(self, request: splitting.Request) -> None:
+        self._split_request = request
+        self._woken.set()
+
+    def threads_worth_filling(self, round_trip: float) -> int:
+        attempt = self.attempt
+        if not attempt or self._is_one_call or self._stopping.is_set() or self._search:
+            return 0
+        if self._split_request or self._split or (self._throttle and self._throttle.is_limiting):
+            return 0
+        attempt.sample_pace()
+        rows = splitting.spare_rows(self.claim, attempt.batch, self._has_split)
+        return sizing.threads_worth_filling(rows, self.row_seconds, round_trip)
+
+    def key_in_hand(self, attempt: Attempt) -> str | None:
+        if not attempt.batch or self._is_one_call:
+            return None
+        return attempt.batch.page.label(attempt.batch.rows_before_current() or 0)

@@ -1,0 +1,85 @@
+"""Live splitting: a running shard shrinks to the batch in hand, and the rest becomes new shards.
+
+No row is lost or repeated. The batch is cut first, so the handler gets no row past the cut. Then
+one fenced transaction ends the shard at the cut and makes shards of everything after it.
+"""
+
+from typing import NamedTuple
+
+from fanfold_shared.runtime.node import Node
+from fanfold_shared.sources import Position, Walk
+from fanfold_shared.store.work import settle, shards
+from fanfold_shared.store.work.shards import Child, Claim
+from fanfold_workers import sizing
+from fanfold_workers.batch import BatchControl
+
+_MOST_ROWS_COUNTED = 30_000
+
+
+class Request(NamedTuple):
+    idle_threads: int
+    round_trip: float = 0.0  # to Fanfold's database, in seconds
+
+
+class Split(NamedTuple):
+    """The shard as it is afterwards."""
+
+    upto: Position
+    size: int
+
+
+def spare_rows(claim: Claim, batch: BatchControl | None, is_size_exact: bool) -> int:
+    """About how many rows the shard could give away. Its size is exact once it has been split."""
+    if batch is None:
+        return claim.rows_left
+    page, taken = batch.page, batch.rows_taken()
+    estimate, in_page = claim.rows_left - taken, len(page.items) - taken
+    if is_size_exact:
+        return max(estimate, 0)
+    if page.is_last:
+        return in_page
+    # Past its estimate, as inside a huge parent, a shard likely has as much again to go.
+    return max(estimate if estimate > 0 else claim.progress.done + taken, in_page)
+
+
+def give_away(
+    node: Node,
+    claim: Claim,
+    walk: Walk,
+    batch: BatchControl,
+    row_seconds: float,
+    request: Request,
+    is_size_exact: bool,
+) -> Split | None:
+    """`claim` is a copy, with the progress from before the batch."""
+    batch.cut()
+    page, rows_left = batch.page, max(spare_rows(claim, batch, is_size_exact), 1)
+    at = page.position(batch.rows)
+    if at == claim.upto or (page.is_last and batch.rows == len(page.items)):
+        return None
+    if len(page.items) >= claim.rows_left and not (page.is_last or is_size_exact):
+        # The plan's estimate was too low.
+        counted = walk.cut(at, claim.upto, _MOST_ROWS_COUNTED, 1)
+        rows_left = max(sum(piece.rows for piece in counted), 1)
+    threads = node.store.fleet().threads(claim.work_lane)
+    waves = sizing.waves(rows_left, row_seconds, request.idle_threads, threads, request.round_trip)
+    children = _pieces(walk, at, claim.upto, rows_left, waves)
+    split = Split(at, claim.progress.done + batch.rows)
+    with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
+        shards.split(change, claim, split.upto, split.size, children, "split", row_seconds)
+    return split
+
+
+def _pieces(
+    walk: Walk, after: Position, upto: Position, rows_left: int, waves: list[tuple[int, int]]
+) -> list[Child]:
+    children: list[Child] = []
+    for rows, count in waves:
+        pieces = walk.cut(after, upto, rows, count)
+        children += [Child(piece.upto, piece.rows) for piece in pieces]
+        if not pieces:
+            # Nothing is left, so the last piece, if any, takes the empty end of the range.
+            return children[:-1] + [child._replace(upto=upto) for child in children[-1:]]
+        if (after := pieces[-1].upto) == upto:
+            return children
+    return [*children, Child(upto, max(rows_left - sum(child.size for child in children), 0))]
