@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import chain, zip_longest
-from typing import Literal, get_args
+from typing import Any, Literal, Protocol, get_args
 
 from pydantic import BaseModel
 
@@ -16,7 +16,7 @@ from fanfold.reconcile.plan import Plan
 from fanfold_shared.model.counters import EXACT, Zeroed
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.store import reconciling
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
 
 Kind = Literal["only_left", "only_right", "different", "duplicate"]
@@ -26,6 +26,12 @@ Values = dict[str, str | None]  # by column, as text; None is NULL
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+class _StoredDifference(Protocol):
+    number: int
+    kind: Any
+    content: str
 
 
 class Difference(BaseModel):
@@ -109,7 +115,7 @@ def page(
         return Page(key=[], compared=[], items=[], next_after=None)
     key, compared = [each.name for each in plan.key], [each.name for each in plan.compared]
 
-    def difference(row: Record) -> Difference:
+    def difference(row: _StoredDifference) -> Difference:
         key_values, left, right, left_rows, right_rows, columns = json.loads(row.content)
         return Difference(
             number=row.number,

@@ -288,7 +288,8 @@ def test_a_coming_slot_waits_for_its_end_except_in_a_test(app):
     job = app.job(name="job", schedule=Every(DAY))(
         lambda ctx: ended.append(ctx.window.end < datetime.now(UTC))
     )
-    app.run(job, slot=datetime.now(UTC) + timedelta(seconds=0.5))
+    app.job_row(job)  # sets the tables up, which takes a while
+    app.run(job, slot=datetime.now(UTC) + timedelta(seconds=1))
     testing.run(job, slot=datetime.now(UTC) + timedelta(days=9))
     assert ended == [True, False, False]
 
