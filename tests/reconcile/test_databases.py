@@ -224,7 +224,7 @@ def test_filter_and_mapping_follow_the_run(lab):
         "postgres",
         "id INTEGER PRIMARY KEY, n INTEGER, at TIMESTAMPTZ",
         rows,
-        where=lambda ctx: sa.column("at") < ctx.window.end,
+        where=lambda ctx: sa.column("at") < ctx.scheduled_for,
     )
     right = lab.table(
         "mariadb", "ref INTEGER PRIMARY KEY, m INTEGER", [(1, 5)], columns={"id": "ref", "n": "m"}
