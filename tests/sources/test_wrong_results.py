@@ -1,5 +1,6 @@
 """A source that could skip, repeat or overreach in silence is right, or is refused."""
 
+import re
 import uuid
 
 import pytest
@@ -7,9 +8,10 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources import Rows, Walk
+from fanfold_shared.sources import Range, Rows, Walk
 from fanfold_shared.sources.sql import catalog
 from fanfold_shared.sources.sql.rows import MAX_PAGE_BYTES
+from tests import own_servers
 from tests.sources.test_forms import Order, User, orders, shop, users  # noqa: F401
 from tests.sources.world import World, hit, ids, marked, pk
 
@@ -105,6 +107,28 @@ def test_a_join_of_unique_text_with_a_number_matches_twice(world):
     assert ids(world.run(Rows(select), size=1)) == [7, 7, 8, 8]
 
 
+class MariaDBInBerlin(own_servers.MariaDB):
+    def _set_up(self):
+        self.environment["TZ"] = "Europe/Berlin"
+        super()._set_up()
+
+
+def test_a_timestamp_key_in_an_hour_that_comes_twice():
+    clocks_go_back = 1729990800  # on 27 October 2024
+    with MariaDBInBerlin() as server:
+        local = World(sa.create_engine(server.url, poolclass=sa.NullPool))
+        cure = "?init_command=SET time_zone='%2B00:00'"
+        utc = World(sa.create_engine(server.url + cure, poolclass=sa.NullPool))
+        utc.execute("CREATE TABLE t (device INT, at TIMESTAMP, id INT, PRIMARY KEY (device, at))")
+        fill = "INSERT INTO t SELECT 1, FROM_UNIXTIME({} + seq * 60), seq FROM seq_0_to_119"
+        utc.execute(fill.format(clocks_go_back - 86_400))
+        assert ids(local.run(Rows("t"))) == list(range(120))
+        utc.execute("DELETE FROM t")
+        utc.execute(fill.format(clocks_go_back - 3600))
+        assert_refused(local, Rows("t"), re.escape(cure))
+        assert ids(utc.run(Rows("t"))) == list(range(120))
+
+
 def test_only_plain_mysql_indexes_count():
     def part(index, place, column, **others):
         usual = {"SUB_PART": None, "COLLATION": "A", "INDEX_TYPE": "BTREE", "IS_VISIBLE": "YES"}
@@ -152,8 +176,8 @@ def test_a_write_that_is_not_joined_to_the_source_is_refused(world, kind, shop):
         with orm.Session(world.engine) as session:
             return session.execute(statement.execution_options(synchronize_session=False)).rowcount
 
-    change, one_to_many = users.update().values(region_code="z"), sa.select(orders).subquery()
-    for source in orders, "orders", Order, one_to_many:
+    change = users.update().values(region_code="z")
+    for source in orders, "orders", Order:
         where = world.read(Walk(Rows(source), world)).where(2)
         for statement in [
             change.where(where),
@@ -166,6 +190,49 @@ def test_a_write_that_is_not_joined_to_the_source_is_refused(world, kind, shop):
         assert count(change.where(users.c.id == orders.c.user_id, where)) == 2
         assert count(change.where(users.c.id.in_(sa.select(orders.c.user_id).where(where)))) == 2
     assert not world.execute(users.select().filter_by(region_code="z"))
+
+
+def test_where_of_a_subquery_fits_the_subquery_and_each_table_in_it(world):
+    owners = marked(world, "owners", pk(), rows=[(1,), (2,)])
+    owner_id = sa.Column("owner_id", sa.ForeignKey(owners.c.id))
+    pets = marked(world, "pets", pk(), owner_id, rows=[(11, 1), (12, 1), (13, 2)])
+    pairs = sa.select(owners.c.id, pets.c.id.label("pet")).join(pets).subquery()
+    where = world.read(Walk(Rows(pairs), world)).where(2)
+    assert (hit(world, owners, where), hit(world, pets, where)) == ([1], [11, 12])
+    assert sorted(world.execute(sa.select(pairs).where(where))) == [(1, 11), (1, 12)]
+    assert world.execute(pets.delete().where(where)) == 2
+
+    alias = owners.alias()
+    where = world.read(Walk(Rows(alias), world)).where(1)
+    assert ids(world.execute(sa.select(alias).where(where))) == hit(world, owners, where) == [1]
+    with pytest.raises(UsageError, match="none of the source's tables"):
+        hit(world, pets, where)
+
+
+def test_a_parent_that_drops_out_of_a_join_or_subquery_keeps_its_children(world, shop):  # noqa: F811
+    has_order = sa.and_(orders.c.user_id == users.c.id, orders.c.id == 4)
+    sources = [
+        Rows(parents).then(lambda user: Range(user.id, 4))
+        for parents in [
+            sa.select(users).join(orders, has_order),
+            sa.select(User).join(orders, has_order),
+            sa.select(users.c.id).join(orders, has_order).distinct(),
+            sa.select(users).where(sa.exists().where(has_order)).subquery(),
+        ]
+    ]
+    begun = [next(world.pages(source, size=1)).position(1) for source in sources]
+    world.execute(orders.delete())
+    assert [world.items(*each) for each in zip(sources, begun, strict=True)] == [[2, 3]] * 4
+    world.execute(users.delete())
+    assert [world.items(*each) for each in zip(sources, begun, strict=True)] == [[]] * 4
+
+
+def test_a_process_that_joins_late_does_not_meet_rows_inserted_under_a_later_parent(world):
+    t = world.table("t", pk(), sa.Column("parent", sa.Integer), rows=[(1, 0), (2, 1)])
+    source = Range(0, 2).then(lambda n: Rows(t, where=t.c.parent == n))
+    after_first_parent = next(world.pages(source)).position(1)
+    world.execute(t.insert().values(id=3, parent=1))
+    assert ids(world.items(source, after_first_parent)) == [2]
 
 
 def test_statements_with_batch_where_are_compiled_once(world):

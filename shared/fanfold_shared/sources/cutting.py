@@ -1,4 +1,9 @@
-"""Cuts a range into pieces by row count, for planning and for live splits alike."""
+"""Cuts a range into pieces by row count, for planning and for live splits alike.
+
+`cut` gives up to `count` pieces of about `rows` rows. One level is cut by seeking along its key.
+With `.then`, a few parents are each counted, and many are estimated from a sample. With `delegate`,
+a big part, such as one huge account, comes back unscanned for another planner to cut.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -13,8 +18,8 @@ from fanfold_shared.sources.protocol import Level
 from fanfold_shared.sources.tree import Branch, TreeNode
 
 KEYS_AT_ONCE = 16_384  # up to here, one query for all the keys beats one seek for each piece
-WORTH_DELEGATING = 2000  # rows
-FEW_PARENTS = 32
+WORTH_DELEGATING = 2000  # rows to a piece, below which another planner costs more than it saves
+FEW_PARENTS = 32  # up to here, each parent's rows are counted
 SAMPLE = 8  # parents whose rows are counted to stand for the rest
 INNER_SAMPLE = 2  # the same on deeper levels, where the samples multiply
 
@@ -54,7 +59,7 @@ def cut(
         cuts, begun = _cut_by_measure(node, branches[:1], rows, count), 0
     if not cuts or (len(cuts) < count and len(cuts[-1].path) == 1):
         parents = _cut_level(level, start, end, ceil(rows / fan_out), count - len(cuts), delegate)
-        # The rest of a parent that was begun needs its piece, even if the others have just gone.
+        # A half-done first parent needs a piece, even if the later ones have just been deleted.
         cuts += [each._replace(rows=round(each.rows * fan_out)) for each in parents] or [Cut((), 1)]
         cuts[0] = cuts[0]._replace(rows=cuts[0].rows + begun)
     return cuts
@@ -162,7 +167,7 @@ def _cut_level(
             value = key[: fixed + 1]
             if value != after[: fixed + 1]:
                 break
-            if _has_rows(level, value, upto):  # so it is never the whole range again
+            if _has_rows(level, value, upto):  # else a planner would delegate its own range
                 key = value
                 break
             fixed += 1

@@ -4,15 +4,15 @@ import json
 import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sized
-from hashlib import sha256
 from itertools import islice
 from typing import Any
 
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources.contract import BatchTransaction, Surroundings
+from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key, shown
 from fanfold_shared.sources.protocol import Level, Reach, Site, Slice, Source, Survey
+from fanfold_shared.sources.sql.tables import Tables, scope_of
 
 MAX_ITEMS = 1_000_000
 MAX_ITEM_BYTES = 64 * 1024
@@ -48,12 +48,10 @@ class Broadcast(Source):
         return "Broadcast"
 
     def open(self, site: Site, frame: Frame | None) -> Level:
-        surroundings = site.tables.surroundings
         if frame is None:
             # With no worker alive yet, the first to come does it all, rather than nobody.
-            stored = _stored_head(
-                surroundings, "broadcast", lambda: [str(max(1, surroundings.worker_count()))]
-            )
+            workers = site.tables.surroundings.worker_count
+            stored = site.tables.stored_head("broadcast", lambda: [str(max(1, workers()))])
             frame = Frame("Broadcast", ("index",), [0, int(stored)])
         total = frame.end[1]
         return IntegerLevel(frame, lambda start, stop: [(n, total) for n in range(start, stop)])
@@ -83,10 +81,9 @@ class Items(Source):
         return "Items"
 
     def open(self, site: Site, frame: Frame | None) -> Level:
-        surroundings = site.tables.surroundings
-        scope = sha256("\n".join(site.lineage()).encode()).hexdigest()[:32]
-        starts = json.loads(_stored_head(surroundings, scope, lambda: _item_chunks(self.values)))
-        values = _stored_values(surroundings, scope, starts)
+        scope = scope_of("\n".join(site.lineage()))
+        starts = json.loads(site.tables.stored_head(scope, lambda: _item_chunks(self.values)))
+        values = _stored_values(site.tables, scope, starts)
         return IntegerLevel(Frame("Items", ("item",), [0, starts[-1]]), values)
 
     def check(self, site: Site) -> None:
@@ -150,7 +147,7 @@ def _integers(start: int, stop: int) -> list[Any]:
     return list(range(start, stop))
 
 
-def _stored_values(surroundings: Surroundings, scope: str, starts: list[int]) -> Values:
+def _stored_values(tables: Tables, scope: str, starts: list[int]) -> Values:
     """Reads stored items, and keeps the chunks of the last read."""
     loaded: dict[int, list[str]] = {}
 
@@ -162,7 +159,7 @@ def _stored_values(surroundings: Surroundings, scope: str, starts: list[int]) ->
         chunks = loaded
         if not all(number in chunks for number in numbers):
             chunks = loaded = {
-                number: chunks.get(number) or _chunk(surroundings, scope, number).split("\n")
+                number: chunks.get(number) or tables.stored_chunk(scope, number).split("\n")
                 for number in numbers
             }
         lines: list[str] = []
@@ -202,17 +199,3 @@ def _item_chunks(values: Iterable[Any]) -> list[str]:
         chunks[-1].append(line)
         room -= len(line)
     return [json.dumps([*starts, count]), *map("\n".join, chunks)]
-
-
-def _stored_head(surroundings: Surroundings, scope: str, chunks: Callable[[], list[str]]) -> str:
-    if (head := surroundings.stored_chunk(scope, 0)) is not None:
-        return head
-    surroundings.store_chunks(scope, chunks())
-    return _chunk(surroundings, scope, 0)  # another process may have stored its own first
-
-
-def _chunk(surroundings: Surroundings, scope: str, number: int) -> str:
-    chunk = surroundings.stored_chunk(scope, number)
-    if chunk is None:
-        raise UsageError("The values stored for this run have been deleted. Start a new run.")
-    return chunk

@@ -1,4 +1,4 @@
-"""A position is a path with one step per level, and says by itself how it was walked.
+"""A position is a path with one step for each level: a key, and the frame that explains it.
 
 A shorter path, or a prefix of a key, lies past everything under it.
 """
@@ -17,7 +17,7 @@ class Frame(NamedTuple):
 
     source: str
     columns: tuple[str, ...]
-    end: Any  # keeps a source that grows from keeping its run alive
+    end: Any  # where the source ended when the run began, so that rows added later are left out
 
 
 class Step(NamedTuple):

@@ -32,6 +32,7 @@ class Site(NamedTuple):
 
     tables: Tables  # the run's databases and stored values, and what is known about them
     db: str | None  # the source's own, or else its parent's
+    is_inner: bool = False  # whether it has a parent
     lineage: Callable[[], list[str]] = list  # gives the identities of its parents
 
 

@@ -85,7 +85,7 @@ class TreeNode:
                 f"the run is over {frames[0].source}, not {self.source.identity(self.db)}"
             )
         if self._level is None or (frames and frames[0] != self._level.frame):
-            site = Site(self._tables, self.db, self.lineage)
+            site = Site(self._tables, self.db, bool(self.above), self.lineage)
             self._level = self.source.open(site, frames[0] if frames else None)
             self.forget()
         return self._level

@@ -85,7 +85,7 @@ class _Search:
         self._after, self._size, self._txn, self._db = after, size, txn, db
         self._passed: Path = ()
         self._childless = 0
-        self._began_txn = False
+        self._began_in: str | None = None  # the identity of the level that began the transaction
 
     def under(self, node: TreeNode, after: Path, upto: Path, is_last: bool) -> Page | None:
         """None if the range holds nothing under this node."""
@@ -98,7 +98,8 @@ class _Search:
                 is_last = is_last and found.ended
                 return _Page(self._after, node, found, ends_parent, is_last)
             self._db = node.db
-            self._began_txn = self._began_txn or level.reads_in(self._txn)
+            if level.reads_in(self._txn):
+                self._began_in = level.frame.source
             return None
 
         for branch in node.branches(after, upto):
@@ -110,14 +111,17 @@ class _Search:
                 if self._passed:
                     return self.empty_page(is_last=False)
                 raise
-            # A transaction is on one database, and storing Items could wait for its lock.
-            if self._began_txn and (child.db != self._db or child.source.stores_values):
+            if self._began_in and not self._may_share_transaction(child):
                 return self.empty_page(is_last=False)
             if page := self.under(child, branch.after, branch.upto, is_last and branch.is_last):
                 return page
             self._childless += 1
             self._passed = child.path + branch.upto
         return None
+
+    def _may_share_transaction(self, node: TreeNode) -> bool:
+        """It is on one database, and storing values or a new ceiling could wait for its lock."""
+        return not node.source.stores_values and node.source.identity(node.db) == self._began_in
 
     def empty_page(self, is_last: bool) -> Page:
         return _EmptyPage(encode(self._passed) if self._passed else self._after, self._db, is_last)

@@ -156,9 +156,27 @@ class Layout:
     @cached_property
     def matched(self) -> tuple[str, ...]:
         """The columns whose values `batch.where` needs."""
-        if self.is_grouped or self.stands_for_one_table:
+        if self.is_grouped or self.grouped_subquery:
             return self.unique
-        return tuple(dict.fromkeys(chain(self.unique, *self.own_keys.values())))
+        others = self._keys_in_subquery() if self.stands_for_one_table else self.own_keys.values()
+        return tuple(dict.fromkeys(chain(self.unique, *others)))
+
+    def _keys_in_subquery(self) -> list[list[str]]:
+        """If the source is one subquery, the keys that it shows of the tables that it joins."""
+        [subquery, *others] = self.tables
+        if others or not isinstance(subquery, sa.Subquery | sa.CTE):
+            return []
+        shown: dict[Any, str] = {
+            selects.stored_column(column): name for name, column in self.columns.items()
+        }
+        names = selects.table_names(subquery).split("+")
+        tables = dict.fromkeys(each.table for each in shown if each is not None)
+        return [
+            [shown[column] for column in key]
+            for table in tables
+            for key in self._keys_of(table)[:1]
+            if names.count(table.fullname) == 1 and all(column in shown for column in key)
+        ]
 
     @cached_property
     def grouped_subquery(self) -> "Layout | None":
@@ -184,6 +202,24 @@ class Layout:
             if column in in_keys or getattr(other, "table", column.table) is not column.table
         )
         return selects.filtered_only_by(self.select, kept)
+
+    @cached_property
+    def unjoined(self) -> Select | None:
+        """The same items from their table alone, if they and the key come from one table."""
+        shown = self.select.selected_columns
+        columns = [*map(selects.plain, shown), *(self.columns[name] for name in self.unique)]
+        if not all(map(self._is_walkable, columns)):
+            return None
+        stored: list[Any] = list(map(selects.stored_column, columns))
+        names = selects.table_names(self.select).split("+")
+        table = stored[0].table
+        if any(each.table is not table for each in stored) or names.count(table.fullname) > 1:
+            return None
+        if self.has_objects:
+            is_plain_model = self.is_one_model and table in self.tables
+            return sa.select(self._attributes[0]) if is_plain_model else None
+        fields = zip(shown.keys(), stored, strict=False)
+        return sa.select(*(column.label(name) for name, column in fields))
 
     @cached_property
     def is_lockable(self) -> bool:
@@ -283,7 +319,7 @@ class Layout:
         return column in self._names and selects.stored_column(column) is not None
 
     def _unique_key(self, select: Select, froms: Sequence[Any]) -> list[Any]:
-        """The keys of the fewest tables that settle all the others. Empty if there is none."""
+        """The keys of the fewest tables whose rows determine all others. Empty if there is none."""
         if grouping := selects.grouping(select):
             return grouping
         keys = {

@@ -31,6 +31,9 @@ def matching(layout: Layout, where: Column | None, values: Values) -> Condition:
         return ScopedCondition(partial(_in_join, layout, values), layout.tables.keys())
 
     keys = [layout.key(name) for name in layout.unique]
+    if not (layout.is_grouped or isinstance(keys[0].table, sa.TableClause)):
+        stored: set[Any] = {layout.key(name).stored.table for name in layout.matched}
+        return ScopedCondition(partial(_in_alias, layout, values), stored | {keys[0].table})
     has_key = keyed(keys, _columns(layout, keys), [values[name] for name in layout.unique])
     table = keys[0].table
     if not layout.is_grouped or _is_taken_whole(table, layout, where):
@@ -66,6 +69,25 @@ def _in_join(layout: Layout, values: Values, scope: Scope) -> Condition:
     return sa.and_(_with_values(layout, names, values), *links)
 
 
+def _in_alias(layout: Layout, values: Values, scope: Scope) -> Condition:
+    """The statement may be on the alias or subquery itself, or on the tables behind it."""
+    keys = [layout.key(name) for name in layout.matched]
+    if keys[0].table in scope.own:
+        return _with_values(layout, layout.unique, values)
+    behind = [key.stored.table for key in keys]
+    present = _present([keys[0].table, *dict.fromkeys(behind)], layout, scope)
+    if present == [keys[0].table]:
+        return _with_values(layout, layout.unique, values)
+    keys = [key for key in keys if key.stored.table in present]
+    if len({key.stored for key in keys}) < len(keys):
+        raise UsageError(
+            "batch.where cannot tell which side of a subquery's self-join the statement is on. "
+            "Give Rows the join itself, and write the statement on one of its tables or aliases."
+        )
+    columns = [as_stored(key.stored) for key in keys]
+    return keyed(keys, columns, [values[key.name] for key in keys])
+
+
 def _in_grouped_join(
     layout: Layout, where: Column | None, values: Values, scope: Scope
 ) -> Condition:
@@ -87,9 +109,10 @@ def _present(tables: Collection[Any], layout: Layout, scope: Scope) -> list[Any]
     in_scope = scope.own if layout.keyed_tables <= scope.own else scope.visible
     if present := [table for table in tables if table in in_scope]:
         return present
+    names = ", ".join(dict.fromkeys(map(selects.table_names, tables)))
     raise UsageError(
         "batch.where is used in a statement on none of the source's tables "
-        f"({', '.join(map(selects.table_names, tables))}). Write it on the same table objects or "
+        f"({names}). Write it on the same table objects or "
         "aliases as the source, or name one in select_from()."
     )
 

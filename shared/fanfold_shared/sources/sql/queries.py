@@ -1,7 +1,7 @@
 """The statements that read one segment. Each is built once, and takes its bounds as parameters."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -32,7 +32,7 @@ _COMPARE = {"=": operator.eq, ">": operator.gt, "<": operator.lt, "<=": operator
 
 
 class Queries:
-    """With groups, the keys in a row are followed by the rank of its group within the segment."""
+    """A result row holds the user's columns, then hidden ones: its keys, and its group's rank."""
 
     def __init__(self, layout: Layout, frame: Frame, group_length: int, where: Column | None):
         self._layout, self._frame, self._where = layout, frame, where
@@ -87,8 +87,17 @@ class Queries:
             parameters[CEILING] = self._capped.bound(self._frame.end)
         return statement, parameters
 
+    def from_table_alone(self, key: tuple[Any, ...]) -> Select | None:
+        """Reads an item that has dropped out of a join or a subquery, where that can be done."""
+        select = self._layout.unjoined
+        if select is None or len({each.stored.table for each in self._item_keys}) > 1:
+            return None
+        if self.hidden:
+            select = select.add_columns(*readers(self._item_keys, lambda each: each.stored))
+        return select.where(*map(_holds, self.keys, key)).limit(1)
+
     def _index_to_force(self, segment: Segment) -> str | None:
-        """Left alone, MariaDB reads `a = 1 AND b > 7` from the start of a's value, every page."""
+        """Without a hint, MariaDB serves `a = 1 AND b > 7` by scanning all of a = 1, each page."""
         first = self.keys[0]
         is_ranged = any(test.operator not in ("=", "null") for test in segment)
         if not (first.on_mysql and is_ranged) or isinstance(first.table, sa.Subquery | sa.CTE):
@@ -173,20 +182,28 @@ class Queries:
                 yield sa.or_(below, is_null) if capped.nullable and not tested else below
 
 
-def readers(keys: list[KeyColumn]) -> list[Column]:
-    return [key.reader(key.column).label(f"fanfold_key_{place}") for place, key in enumerate(keys)]
+def readers(
+    keys: list[KeyColumn], column_of: Callable[[KeyColumn], Column] = lambda key: key.column
+) -> list[Column]:
+    return [
+        key.reader(column_of(key)).label(f"fanfold_key_{place}") for place, key in enumerate(keys)
+    ]
 
 
 def same_text(keys: list[KeyColumn], prefix: tuple[Any, ...], other: str) -> Select:
     """Compares text under a column's collation, by way of any row that holds the prefix."""
     last = keys[len(prefix) - 1]
     tests = [
-        key.stored.is_(None) if value is None else as_stored(key.stored) == _bound(key, value)
+        _holds(key, value)
         for key, value in zip(keys, prefix, strict=False)
         if key.table is last.table and key.stored.table is last.stored.table
     ]
     row = sa.select(as_stored(last.stored).label("text")).where(*tests).limit(1).subquery()
     return sa.select(row.c.text == _bound(last, other))
+
+
+def _holds(key: KeyColumn, value: Any) -> Column:
+    return key.stored.is_(None) if value is None else as_stored(key.stored) == _bound(key, value)
 
 
 def _bound(key: KeyColumn, value: Any) -> Column:

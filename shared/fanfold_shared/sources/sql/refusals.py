@@ -56,7 +56,7 @@ def check_keys(layout: Layout, where: Column | None, tables: Tables, db: str | N
     for facts, names in layout.unproved_keys:
         _check_unique(facts, names, tables, db)
     keys = list(map(layout.key, layout.unique))
-    for key in keys:
+    for key in map(layout.key, layout.matched):
         if key.on_mysql and isinstance(key.reflected.type, sa.TIMESTAMP):
             _check_unambiguous(key, tables, db)
 

@@ -14,7 +14,7 @@ from fanfold_shared.model import codec
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key, describe_key
-from fanfold_shared.sources.protocol import Level, Reach, Slice, Survey
+from fanfold_shared.sources.protocol import Level, Reach, Site, Slice, Survey
 from fanfold_shared.sources.sql import ordering, queries, refusals
 from fanfold_shared.sources.sql.columns import canonical
 from fanfold_shared.sources.sql.layout import Layout
@@ -23,7 +23,7 @@ from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Purpose, Queries
 from fanfold_shared.sources.sql.records import record_type, records
 from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
-from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes
+from fanfold_shared.sources.sql.tables import explaining_mistakes
 
 if TYPE_CHECKING:
     from fanfold_shared.sources.sql.source import Rows
@@ -35,7 +35,8 @@ Execute = Callable[[Any, dict[str, Any]], sa.Result[Any]]
 
 
 class RowsLevel(Level):
-    def __init__(self, source: "Rows", db: str | None, tables: Tables, frame: Frame | None) -> None:
+    def __init__(self, source: "Rows", site: Site, frame: Frame | None) -> None:
+        db, tables = site.db, site.tables
         self._source, self._db, self._tables = source, db, tables
         self.db = db
         self.layout = layout = tables.layout(db, source.source)
@@ -50,7 +51,7 @@ class RowsLevel(Level):
         ordering.check_whole_items(
             layout, self._group, frame.columns if frame else (), source.where
         )
-        self.frame = frame or self._new_frame()
+        self.frame = frame or self._new_frame(site.is_inner)
         self._queries = Queries(layout, self.frame, len(self._group), source.where)
         self.unit_length = len(self._queries.unit)
         self._stride = tables.stride(source)
@@ -67,7 +68,7 @@ class RowsLevel(Level):
         splitting = self.layout.splitting(names, self._source.where)
         return tuple(name for name in names if name not in splitting)
 
-    def _new_frame(self) -> Frame:
+    def _new_frame(self, is_inner: bool) -> Frame:
         layout, identity = self.layout, self._source.identity(self._db)
         by = self._by()
         if self._group or not by:
@@ -78,9 +79,8 @@ class RowsLevel(Level):
                 ("columns", identity, layout.unique, by, pinned),
                 lambda: ordering.key_columns(layout, by, pinned, self._is_small),
             )
-        return Frame(
-            identity, columns, self._tables.ceiling(self._db, layout.key(layout.unique[0]))
-        )
+        ceiling = self._tables.ceiling(self._db, layout.key(layout.unique[0]), is_inner)
+        return Frame(identity, columns, ceiling)
 
     def _is_small(self) -> bool:
         tables = {self.layout.key(name).facts.table for name in self.layout.unique}
@@ -156,7 +156,7 @@ class RowsLevel(Level):
                 return self._fetch(last, upto, size, txn)
             found.ended = last in (None, upto)
         else:
-            # One row more tells whether the range ends here, but is not worth a lock.
+            # An extra row shows whether the range ends here, but it must not be locked.
             limit = size if self._locks(txn) else size + 1
             found = self._read(self._segments(after, upto), limit, txn)
             found.ended = len(found.items) < limit
@@ -191,6 +191,9 @@ class RowsLevel(Level):
             with self._executor(None) as execute:
                 found.extend(*self._items_and_keys(execute(statement, parameters | {LIMIT: 1})))
             found.has_wrong_totals = self.layout.has_totals
+        if not found.items and (alone := self._queries.from_table_alone(key)) is not None:
+            with self._executor(None) as execute:
+                found.extend(*self._items_and_keys(execute(alone, {})))
         return found
 
     def _read(
@@ -218,8 +221,9 @@ class RowsLevel(Level):
         if not self._queries.locks_first:
             return self._items_and_keys(run("locked"))
 
-        # A read that waits for a lock gives the row in its old place, with its new key, and the
-        # cursor would jump there. So read until every row was already held.
+        # If PostgreSQL waits for a row's lock while its key changes, it gives the row in its old
+        # place with the new key, and the cursor would jump there. So lock first, then read, and
+        # repeat until every row that is read was locked beforehand.
         places = [self._queries.item_places[name] for name in self.frame.columns]
         held: set[Key] = set()
         while True:

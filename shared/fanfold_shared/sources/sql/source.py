@@ -57,7 +57,7 @@ class Rows(Source):
         return f"Rows({', '.join(parts)})"
 
     def open(self, site: Site, frame: Frame | None) -> RowsLevel:
-        return RowsLevel(self, site.db, site.tables, frame)
+        return RowsLevel(self, site, frame)
 
     def check(self, site: Site) -> None:
         self.open(site, None).check()

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from threading import RLock
+from hashlib import sha256
+from threading import Lock
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
+from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.contract import Surroundings
 from fanfold_shared.sources.sql import catalog, far_dates
@@ -32,20 +34,20 @@ _SQLITE_MISTAKES = (
 
 
 class Tables:
-    """Reads and cuts share it, so that positions made on two threads agree on their columns."""
+    """A run's threads share one, so that they all choose the same columns to walk by."""
 
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
         self._learnt: dict[Hashable, Any] = {}
         self._strides: WeakKeyDictionary[Any, Stride] = WeakKeyDictionary()
-        self._lock = RLock()
+        self._strides_lock = Lock()
 
     def once(self, question: Hashable, answer: Callable[[], T]) -> T:
-        with self._lock:
-            if question not in self._learnt:
-                self._learnt[question] = answer()
-            learnt: T = self._learnt[question]
-            return learnt
+        """The first answer stands. No thread waits for another, which may lack a connection."""
+        if question not in self._learnt:
+            self._learnt.setdefault(question, answer())
+        learnt: T = self._learnt[question]
+        return learnt
 
     @contextmanager
     def reading(self, db: str | None) -> Iterator[sa.Connection]:
@@ -91,17 +93,39 @@ class Tables:
         # Selects and aliases are made anew for each parent, so keeping them would only leak.
         return self.once(("layout", db, source), build) if isinstance(source, type) else build()
 
-    def ceiling(self, db: str | None, key: KeyColumn) -> Any:
-        """The column's highest value in its whole table, or None if it has none."""
+    def ceiling(self, db: str | None, key: KeyColumn, is_inner: bool) -> Any:
+        """The column's highest value in its whole table, or None if it has none.
+
+        Positions carry the outermost level's to every process. An inner level's is stored with the
+        run, or a process that joins late would meet the rows that handlers have inserted.
+        """
 
         def highest() -> Any:
             with self.reading_keys(db, [key]) as connection:
                 return canonical(connection.scalar(key.highest))
 
-        return self.once(("ceiling", db, key.reflected), highest)
+        def stored() -> Any:
+            name = f"ceiling of {key.facts.table.fullname}.{key.reflected.name} in {db}"
+            head = self.stored_head(scope_of(name), lambda: [codec.dumps(highest())])
+            return codec.loads(head)
+
+        return self.once(("ceiling", db, key.reflected, is_inner), stored if is_inner else highest)
+
+    def stored_head(self, scope: str, chunks: Callable[[], list[str]]) -> str:
+        """The run's first chunk under this scope, after storing the chunks if it has none."""
+        if (head := self.surroundings.stored_chunk(scope, 0)) is not None:
+            return head
+        self.surroundings.store_chunks(scope, chunks())
+        return self.stored_chunk(scope, 0)  # another process may have stored its own first
+
+    def stored_chunk(self, scope: str, number: int) -> str:
+        chunk = self.surroundings.stored_chunk(scope, number)
+        if chunk is None:
+            raise UsageError("The values stored for this run have been deleted. Start a new run.")
+        return chunk
 
     def stride(self, source: Any) -> Stride:
-        with self._lock:
+        with self._strides_lock:
             return self._strides.setdefault(source, Stride())
 
     def is_small(self, db: str | None, table: sa.Table) -> bool:
@@ -111,6 +135,10 @@ class Tables:
                 return connection.scalar(query.offset(SMALL_TABLE).limit(1)) is None
 
         return self.once(("small", db, table), count)
+
+
+def scope_of(name: str) -> str:
+    return sha256(name.encode()).hexdigest()[:32]
 
 
 @contextmanager
