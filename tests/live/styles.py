@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from tests.live.tables import OWNERS
+
 ROWS = ("table", "name", "join")
 OBJECTS = ("model", "model join")
 OFFSPRING = 1000  # added to an account's number, for a new key or a new account
@@ -85,6 +87,15 @@ def rekey(tables, account, accounts, owners):
 def beget(tables, account, accounts, owners):
     account["cents"] = grown(account["cents"])
     accounts[account["number"] + OFFSPRING] = tables.new_account(account["number"] + OFFSPRING)
+
+
+def beget_for_next_owner(tables, account, accounts, owners):
+    number = account["number"] + OFFSPRING + 1
+    account["cents"], accounts[number] = grown(account["cents"]), tables.new_account(number)
+
+
+def hand_on(tables, account, accounts, owners):
+    account.update(owner_id=(account["owner_id"] + 1) % OWNERS, cents=grown(account["cents"]))
 
 
 # The same as handlers.
@@ -185,6 +196,18 @@ def insert_into_source(tables, batch, ctx, pause):
             ctx.db.execute(tables.accounts.insert(), tables.new_account(row.number + OFFSPRING))
 
 
+def insert_for_next_owner(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, cents=grown(row.cents))
+        if row.number < 3 * OFFSPRING:
+            ctx.db.execute(tables.accounts.insert(), tables.new_account(row.number + OFFSPRING + 1))
+
+
+def move_to_next_owner(tables, batch, ctx, pause):
+    for row in _one_by_one(batch, pause):
+        _update(tables, ctx, row, owner_id=(row.owner_id + 1) % OWNERS, cents=grown(row.cents))
+
+
 _ANY = (*ROWS, *OBJECTS)
 _ON_OWNER = {"deposit": "owner", "writes_source": False}
 STYLES = {
@@ -206,4 +229,8 @@ STYLES = {
     "move by= column": Style(move_by_column, promote, _ANY, may_be_refused=True, walk="by"),
     "move key": Style(move_key, rekey, ROWS, may_be_refused=True),
     "insert into source": Style(insert_into_source, beget, _ANY, may_be_refused=True),
+    "insert for another parent": Style(
+        insert_for_next_owner, beget_for_next_owner, _ANY, may_be_refused=True, walk="then"
+    ),
+    "move to another parent": Style(move_to_next_owner, hand_on, _ANY, may_be_refused=True),
 }
