@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 import shutil
 import signal
 import sys
@@ -34,6 +35,7 @@ def main():
     )
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+    logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # it reports each killed server
     kinds = [options.database] if options.database else SERVERS
     ledgers = [options.ledger] if options.ledger else ["own", "other"]
     storms = list(itertools.product(kinds, ledgers))

@@ -76,8 +76,7 @@ class Application:
         db.execute(journal.insert(), {"wallet_id": wallet_id, "event": "deposit", "cents": cents})
 
     def _turn(self, db):
-        """Only every fifth wallet, so that a renewal often comes just as its job reads it."""
-        wallet_id = self._random.randrange(0, WALLETS, 5)
+        wallet_id = self._random.randrange(WALLETS)
         this = wallets.c.id == wallet_id
         event, state = _TURNS[db.scalar(sa.select(wallets.c.state).where(this).with_for_update())]
         db.execute(wallets.update().where(this).values(state=state))

@@ -64,7 +64,9 @@ def _source(case, tables):
     of = {
         "table": accounts,
         "name": accounts.name,
-        "join": sa.select(accounts, owners.c.id.label("owner")).join_from(accounts, owners),
+        "join": sa.select(accounts, owners.c.cents.label("owner_cents")).join_from(
+            accounts, owners
+        ),
         "group by": sa.select(accounts.c.owner_id, total).group_by(accounts.c.owner_id),
         "model": Account,
         "model join": sa.select(Account).join(Account.owner),

@@ -4,6 +4,7 @@ A handler calls `pause(numbers)` once it has read those accounts and before it w
 when the application gets its turn.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -151,6 +152,66 @@ def other_table(tables, batch, ctx, pause):
         )
 
 
+def _write_owner(tables, ctx, owner_id, cents):
+    ctx.db.execute(tables.owners.update().where(tables.owners.c.id == owner_id).values(cents=cents))
+
+
+def parent_write_back(tables, batch, ctx, pause):
+    (owner,) = ctx.parents
+    paid = sum(row.number for row in _one_by_one(batch, pause))
+    _write_owner(tables, ctx, owner.id, owner.cents + paid)
+
+
+def joined_write_back(tables, batch, ctx, pause):
+    paid = Counter()
+    for row in _one_by_one(batch, pause):
+        paid[row.owner_id, row.owner_cents] += row.number
+    for (owner_id, cents), more in sorted(paid.items()):
+        _write_owner(tables, ctx, owner_id, cents + more)
+
+
+def session_get(tables, batch, ctx, pause):
+    for row in batch:
+        owner = ctx.session.get(tables.Owner, row.owner_id)
+        pause([row.number])
+        owner.cents += row.number
+
+
+def upsert(tables, batch, ctx, pause):
+    owners = tables.owners
+    dialect = getattr(sa.dialects, ctx.db.dialect.name)
+    for row in batch:
+        query = sa.text(f"select sum(cents) from {owners.name} o where o.id = :id")
+        cents = int(ctx.db.scalar(query, {"id": row.owner_id})) + row.number
+        pause([row.number])
+        insert = dialect.insert(owners).values(id=row.owner_id, cents=cents)
+        if ctx.db.dialect.name == "mysql":
+            ctx.db.execute(insert.on_duplicate_key_update(cents=cents))
+        else:
+            ctx.db.execute(
+                insert.on_conflict_do_update(index_elements=["id"], set_={"cents": cents})
+            )
+
+
+def in_savepoints(tables, batch, ctx, pause):
+    """The first write is undone, and its lock with it."""
+    for row in batch:
+        with ctx.db.begin_nested() as savepoint:
+            _update(tables, ctx, row, cents=0)
+            savepoint.rollback()
+        pause([row.number])
+        with ctx.db.begin_nested():
+            _update(tables, ctx, row, cents=grown(row.cents))
+
+
+def read_again(tables, batch, ctx, pause):
+    """It never looks at the batch, and reads its rows for itself."""
+    accounts = tables.accounts
+    rows = ctx.db.execute(sa.select(accounts.c.number, accounts.c.cents).where(batch.where)).all()
+    for row in _one_by_one(rows, pause):
+        _update(tables, ctx, row, cents=grown(row.cents))
+
+
 def set_update(tables, batch, ctx, pause):
     """Its first statement takes the rows out of the source's filter."""
     accounts = tables.accounts
@@ -221,6 +282,12 @@ STYLES = {
     "Core JSON in place": Style(core_json, grow_wallet, ("table", "join"), "wallet"),
     "text write-back": Style(text_write_back, grow, _ANY),
     "other table": Style(other_table, pay_owner, _ANY, **_ON_OWNER),
+    "parent write-back": Style(parent_write_back, pay_owner, _ANY, walk="then", **_ON_OWNER),
+    "joined write-back": Style(joined_write_back, pay_owner, ("join",), **_ON_OWNER),
+    "session.get": Style(session_get, pay_owner, _ANY, **_ON_OWNER),
+    "upsert": Style(upsert, pay_owner, _ANY, **_ON_OWNER),
+    "savepoints": Style(in_savepoints, grow, ROWS),
+    "read again": Style(read_again, grow, _ANY),
     "set update": Style(set_update, close_and_grow, _ANY),
     "set update of groups": Style(set_update_of_groups, grow, ("group by",)),
     "set delete": Style(set_delete, delete, (*_ANY, "group by")),

@@ -70,7 +70,7 @@ class Tables:
             __table__ = self.accounts
             owner = orm.relationship(Owner)
 
-        self.Account = Account
+        self.Account, self.Owner = Account, Owner
 
     def key(self, number):
         return dict(zip(self._key_types, self._key_values(number), strict=True))
