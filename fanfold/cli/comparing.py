@@ -24,9 +24,10 @@ from fanfold.reconcile.differences import Difference, Summary
 from fanfold.reconcile.job import PARTS
 from fanfold_shared.db.database import Database
 from fanfold_shared.db.engines import parse_url
+from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import Unreachable, UsageError
 from fanfold_shared.model.jobs import Job
-from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.work import control
 

@@ -21,10 +21,11 @@ from fanfold.cli.common import (
     plain,
 )
 from fanfold.cli.params import ParamOption, parse_params
-from fanfold_shared.runtime.loop import in_words, is_expected
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.model.states import FINAL
+from fanfold_shared.runtime.loop import is_expected
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.work.settle import FINAL
 
 if TYPE_CHECKING:
     from fanfold.status.models import Page

@@ -1,7 +1,5 @@
 """The stated limits on what a run stores, and the text that fits in them."""
 
-from typing import Any
-
 NAME_CHARACTERS = 200
 PARAMS_BYTES = 256 * 1024
 COUNTERS = 100
@@ -18,21 +16,3 @@ def storable(text: str, limit: int) -> str:
         return text
     half = limit // 2 - 20
     return f"{text[:half]} [{len(text) - 2 * half} characters cut] {text[-half:]}"
-
-
-def without_passwords(value: Any) -> Any:  # MOVED
-    from fanfold_shared.model import error_text
-
-    return error_text.without_passwords(value)
-
-
-def summary_of(value: Any) -> str:  # MOVED
-    from fanfold_shared.model import error_text
-
-    return error_text.summary_of(value)
-
-
-def report_of(value: Any) -> str:  # MOVED
-    from fanfold_shared.model import error_text
-
-    return error_text.report_of(value)

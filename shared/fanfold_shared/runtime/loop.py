@@ -9,8 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from fanfold_shared.db.faults import is_transient
-from fanfold_shared.model.error_text import in_words as in_words
-from fanfold_shared.model.error_text import without_passwords
+from fanfold_shared.model.error_text import in_words, without_passwords
 from fanfold_shared.model.errors import FanfoldError
 
 log = logging.getLogger("fanfold")

@@ -65,7 +65,6 @@ class Change:
         self.execute = connection.execute
         self.messages: defaultdict[str, list[int]] = defaultdict(list)  # shard ids by lane
         self.notifications: set[str] = set()
-        self.nudges = self.notifications  # MOVED
 
 
 @contextmanager

@@ -168,17 +168,3 @@ def require(store: Store, name: str, also_known: Iterable[str] = ()) -> JobRow:
     if row := find(store, name):
         return row
     raise unknown("job", name, [*names(store), *also_known])
-
-
-def reserve_rate(store: Store, job_id: int, seconds: float, patience: float) -> float:
-    """Book `seconds` of the job's rate, and return the wait until they begin.
-
-    Nothing is booked if the wait would be longer than `patience`.
-    """
-    with store.change() as change:
-        job = lock(change, job_id)
-        wait: float = max(job.row.rate_at - job.now, 0.0)
-        if wait <= patience:
-            booked = job.now + wait + seconds
-            write(change, job_id, rate_at=booked)
-        return wait

@@ -42,8 +42,6 @@ class Transport(Protocol):
     def notify(self, topic: str) -> None:
         """Tell every listening process, this one included, to look at the tables now."""
 
-    def nudge(self, topic: str) -> None: ...  # MOVED
-
     def listen(self, on_notification: Callable[[str], None]) -> None:
         """Have each notification's topic passed to a callback, which must return at once."""
 

@@ -87,8 +87,6 @@ class LocalTransport:
         for listener in self._listeners:
             listener(topic)
 
-    nudge = notify  # MOVED
-
     def listen(self, on_notification: Callable[[str], None]) -> None:
         self._listeners.append(on_notification)
 

@@ -56,8 +56,6 @@ class RabbitTransport:
         self._publisher.notify(self._signature + b" " + topic.encode(errors="replace"))
         self._tell_listeners(topic)
 
-    nudge = notify  # MOVED
-
     def listen(self, on_notification: Callable[[str], None]) -> None:
         self._listeners.append(on_notification)
         self._consumer.listen(self._on_notification)

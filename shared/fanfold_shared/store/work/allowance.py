@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, case, func, select, update
 
-from fanfold_shared.model.allowance import Allowance, has_shared_threads
-from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.allowance import LONGEST_RATE_WAIT, Allowance, has_shared_threads
 from fanfold_shared.model.next_action import ShardCount
-from fanfold_shared.model.rows import RunLimits, RunRow
+from fanfold_shared.model.rows import RunRow
 from fanfold_shared.model.states import ACTIVE, OPEN, UNFINISHED
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import IDLE, Change, Store
@@ -66,14 +65,6 @@ _TRIED = select(
     .where(shards.c.state.in_((*UNFINISHED, "closed")))
     .scalar_subquery()
 ).where(_THIS_RUN)
-
-
-def concurrency_of(settings: JobSettings, run: RunLimits) -> int | None:  # MOVED
-    return Allowance.of(settings, run).threads
-
-
-has_shared_places = has_shared_threads  # MOVED
-LONGEST_RATE_WAIT = 1.0  # MOVED
 
 
 class Booking(NamedTuple):

@@ -67,7 +67,6 @@ def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
                 connection.execute(_ADD, {"run_token": this["run"], "shard_id": claim.id, **values})
     except exc.IntegrityError:
         return take_over(database, claim, at_least)  # another owner inserted it meanwhile
-    claim.progress = progress  # MOVED
     return progress
 
 

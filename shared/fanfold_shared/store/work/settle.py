@@ -10,9 +10,7 @@ from fanfold_shared.model import lanes, limits
 from fanfold_shared.model.allowance import Allowance, has_shared_threads
 from fanfold_shared.model.next_action import Action, ShardCount, next_action
 from fanfold_shared.model.rows import RunRow
-from fanfold_shared.model.states import ACTIVE, UNFINISHED, RunState, ShardKind
-from fanfold_shared.model.states import FINAL as FINAL  # MOVED
-from fanfold_shared.model.states import OPEN as OPEN  # MOVED
+from fanfold_shared.model.states import ACTIVE, OPEN, UNFINISHED, RunState, ShardKind
 from fanfold_shared.store import alerts, registry
 from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Store
 from fanfold_shared.store.registry import LockedJob

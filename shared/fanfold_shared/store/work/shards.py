@@ -40,10 +40,6 @@ class Owner(NamedTuple):
     node: str
     thread: int
 
-    @property
-    def slot(self) -> int:  # MOVED
-        return self.thread
-
 
 @dataclass
 class Claim:

@@ -1,13 +1,13 @@
 """What is queued and running now, for those who decide what to claim, split or hand back."""
 
 from collections.abc import Collection
-from typing import Any, Protocol, cast
+from typing import Protocol
 
 from sqlalchemy import Connection, Double, bindparam, func, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.states import RunState, ShardState
-from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.core import Store
 from fanfold_shared.store.schema import runs, shards
 from fanfold_shared.store.work.shards import IS_DUE
 
@@ -83,9 +83,9 @@ class Waking(Protocol):
     wait: float  # seconds until it is due
 
 
-def active(store: Store) -> list[Record]:
+def active(store: Store) -> list[ActiveShards]:
     with store.reading() as connection:
-        return cast(Any, active_in(connection, store.namespace))  # type: ignore
+        return active_in(connection, store.namespace)
 
 
 def active_in(connection: Connection, namespace: str) -> list[ActiveShards]:
@@ -93,7 +93,7 @@ def active_in(connection: Connection, namespace: str) -> list[ActiveShards]:
     return list(connection.execute(_ACTIVE, {"namespace": namespace}))
 
 
-def run_states(store: Store, run_ids: Collection[int]) -> dict[int, Record]:
+def run_states(store: Store, run_ids: Collection[int]) -> dict[int, RunStatus]:
     with store.reading() as connection:
         return {run.id: run for run in connection.execute(_RUNS, {"ids": list(run_ids)})}
 
