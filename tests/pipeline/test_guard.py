@@ -89,6 +89,13 @@ def deposit_to(table):
     return table.update().where(table.c.id == 1).values(cents=table.c.cents + 100)
 
 
+@pytest.fixture(params=["direct", "pooled"])
+def each_way(request, kind, monkeypatch):
+    """Behind a pooler the guard compares under locks, which works on the others too."""
+    if request.param == "pooled" and kind != "sqlite":
+        monkeypatch.setattr("fanfold_workers.guard.is_pooled", lambda connection: True)
+
+
 @pytest.fixture
 def outside(database_url):
     outside = Outside(database_url)
@@ -136,6 +143,7 @@ HOT_ROWS = {
 }
 
 
+@pytest.mark.usefixtures("each_way")
 @pytest.mark.parametrize("case", HOT_ROWS)
 def test_a_row_that_is_written_all_the_time_loses_nothing_and_starves_nobody(app, outside, case):
     source, add, table = HOT_ROWS[case]
@@ -163,7 +171,7 @@ def test_a_handler_that_has_not_written_holds_no_lock(app, outside):
 
 
 @on_servers
-def test_with_no_other_writer_no_batch_is_done_twice(app, outside):
+def test_with_no_other_writer_no_batch_is_done_twice(app, outside, each_way):
     calls = []
 
     @app.job(over=Rows(JOINED), retry=ONCE)
@@ -216,7 +224,7 @@ def test_a_row_that_joins_a_group_after_its_sum_is_not_marked_unseen(app, outsid
     assert outside.cents(wallets) == []
 
 
-def test_a_parent_is_written_as_it_was_seen(app, outside):
+def test_a_parent_is_written_as_it_was_seen(app, outside, each_way):
     @app.job(over=Rows(owners).then(lambda owner: Range(0, 3)), batch_size=1, retry=ONCE)
     def count(batch, ctx):
         [owner] = ctx.parents

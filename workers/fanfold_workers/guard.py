@@ -5,6 +5,9 @@ is repeated on another connection, which sees what others have committed and not
 The batch holds the locks of the rows that it changed. So if the answers are the same, nobody got
 between its reads and its writes, and nobody can before the commit.
 
+Behind PgBouncer, waiting for another connection could block the whole pool. So there the rows are
+locked and compared on the batch's own connection, just before its first change to their table.
+
 If they differ, the batch is done again with its reads locked. If that conflicts too, as a sum or
 an outer join can, the next try begins by locking the rows that this one wrote.
 """
@@ -18,6 +21,7 @@ from sqlalchemy import Connection
 
 from fanfold_shared.db import identity
 from fanfold_shared.db.database import Database, Databases
+from fanfold_shared.db.sessions import is_pooled
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.snapshot import Snapshot, fingerprints
 from fanfold_workers import reads, statements
@@ -80,7 +84,7 @@ class Guard:
         self._inserted: set[str] = set()
         self._assigned: set[str] = set()
         self._private: set[str] = set()  # tables that no other connection can read
-        self._has_deleted = False
+        self._has_deleted = self._is_stale = False
         self._was_read_under_lock = False  # SQLite's one write lock
         self._writes: list[Write] = []
         self._held: set[int] | None = None  # the rows locked first, while no other is changed
@@ -126,7 +130,12 @@ class Guard:
             self._before_writing(connection, statement, write)
         if not self._locks_as_it_reads(statement, connection):
             return write.sql
-        return f"{write.sql}\nFOR {'NO KEY ' * self._database.is_postgres}UPDATE"
+        return write.sql + self._for_update
+
+    @property
+    def _for_update(self) -> str:
+        # On PostgreSQL this one lets others insert rows that refer to the locked ones.
+        return "\nFOR NO KEY UPDATE" if self._database.is_postgres else "\nFOR UPDATE"
 
     def _before_writing(self, connection: Connection, statement: Statement, write: Write) -> None:
         if statement.is_read and not (self._snapshots or self._reads):
@@ -140,6 +149,8 @@ class Guard:
         for snapshot in self._snapshots:
             if _meet(snapshot.tables, effect.changes):
                 snapshot.keep()
+        if (new := effect.changes - self._changed) and is_pooled(connection):
+            self._compare_under_locks(connection, new)
         if not self._changes or self._changes[-1] != effect.changes or self._has_read_since():
             self._changes.append(effect.changes)
         self._changed |= effect.changes
@@ -151,6 +162,17 @@ class Guard:
             rows = _lock(connection, write) if effect.changes == statement.changes else None
             self._held = None if rows is None or not self._held.issuperset(rows) else self._held
             self._rows_to_change = len(rows or ())
+
+    def _compare_under_locks(self, connection: Connection, changing: frozenset[str]) -> None:
+        for snapshot in self._here:
+            is_parent = snapshot is not self._items
+            count = self._batch.rows if self._batch and not is_parent else 1
+            tables = self._among(snapshot, changing, connection)
+            self._is_stale |= not snapshot.lock(count, tables, connection, is_parent)
+        for read in self._reads:
+            is_lockable = read.statement.is_plain_read and read.settings == self._settings
+            if is_lockable and read.statement.names & changing and not read.is_locked:
+                self._is_stale |= not read.lock(connection, self._for_update)
 
     def _has_read_since(self) -> bool:
         return bool(self._reads) and self._reads[-1].changes_before == len(self._changes)
@@ -218,28 +240,37 @@ class Guard:
         """
         if not self._changed or self._held is not None:
             return
-        changed = {each: self._changed_in(each, connection) for each in self._here}
+        changed = {each: self._among(each, self._changed, connection) for each in self._here}
         comparisons = [each for pair in changed.items() for each in self._comparisons_of(*pair)]
         is_hidden = any(self._private & tables for tables in changed.values()) and comparisons
         repeated = [read for read in self._reads if self._is_overwritten(read, connection)]
         comparisons += (read.gives_the_same for read in repeated)
         seconds = self._read_seconds + sum(read.seconds for read in repeated)
         if (
-            is_hidden
+            self._is_stale
+            or is_hidden
             or self._unrecorded & self._changed
             or (comparisons and not reads.hold_outside(self._database, comparisons, seconds))
         ):
-            has_source = self._items in changed and bool(changed[self._items])
-            writes = self._writes if self._locks or not has_source else ()
-            raise Conflict(Locks(self._db, frozenset(self._changed), has_source, writes))
+            raise self._conflict(connection)
 
-    def _changed_in(self, snapshot: Snapshot, connection: Connection | None) -> set[str]:
-        """Those of its tables and views whose rows the batch may have changed."""
+    def _conflict(self, connection: Connection | None) -> Conflict:
+        items = self._items
+        has_source = bool(
+            items and items in self._here and self._among(items, self._changed, connection)
+        )
+        writes = self._writes if self._locks or not has_source else ()
+        return Conflict(Locks(self._db, frozenset(self._changed), has_source, writes))
+
+    def _among(
+        self, snapshot: Snapshot, changed: Set[str], connection: Connection | None
+    ) -> set[str]:
+        """Those of its tables and views that show rows of the `changed` tables."""
         named = {each: statements.parse(f'"{each}"', "") for each in snapshot.tables}
         return {
             table
             for table, statement in named.items()
-            if table in self._changed or _meet(self._behind(statement, connection), self._changed)
+            if table in changed or _meet(self._behind(statement, connection), changed)
         }
 
     def _comparisons_of(self, snapshot: Snapshot, changed: set[str]) -> list[Comparison]:
@@ -255,7 +286,7 @@ class Guard:
     def _is_overwritten(self, read: Read, connection: Connection | None) -> bool:
         """Whether the batch went on to change a table that this query had read."""
         later = frozenset().union(*set(self._changes[read.changes_before :]))
-        if not later or read.statement.names & self._private:
+        if not later or read.is_locked or read.statement.names & self._private:
             return False
         return _meet(self._behind(read.statement, connection), later)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import Connection
@@ -34,6 +34,7 @@ class Read:
     rows: int = 0
     total: int = 0
     is_whole: bool = False  # the handler has seen that no more rows follow
+    is_locked: bool = False
 
     def add(self, rows: Sequence[Any]) -> None:
         self.rows += len(rows)
@@ -53,9 +54,14 @@ class Read:
         return True
 
     def gives_the_same(self, connection: Connection) -> bool:
-        now = Read(self.statement, self.sql, self.parameters, self.settings, 0)
+        now = replace(self)
         now.take_from(connection, None if self.is_whole else self.rows)
         return (now.rows, now.total) == (self.rows, self.total)
+
+    def lock(self, connection: Connection, for_update: str) -> bool:
+        """Repeat it on the batch's own connection, and say if it gives the same."""
+        self.is_locked = True
+        return replace(self, sql=self.sql + for_update, settings=()).gives_the_same(connection)
 
 
 class RecordingCursor:

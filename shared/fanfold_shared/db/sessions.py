@@ -17,6 +17,11 @@ def tag_mysql_session(connection: Any, tag: str) -> None:
         cursor.execute("DO GET_LOCK(CONCAT(%s, '-', CONNECTION_ID()), 0)", (tag,))
 
 
+def is_pooled(connection: Connection) -> bool:
+    """Whether it goes through a pooler such as PgBouncer, as `engines` found on connecting."""
+    return getattr(connection.connection.driver_connection, "prepare_threshold", 0) is None
+
+
 def any_open(connection: Connection, tag: str) -> bool:
     postgres = connection.dialect.name == "postgresql"
     found = text(f"SELECT pid {_POSTGRES}") if postgres else _MYSQL

@@ -12,10 +12,7 @@ from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.model.jobs import Job, params_as_json
 from fanfold_shared.runtime.node import Node
-from fanfold_shared.runtime.run_context import ONE_CALL as ONE_CALL
-from fanfold_shared.runtime.run_context import RunContext as RunContext
-from fanfold_shared.runtime.run_context import RunFacts as RunFacts
-from fanfold_shared.runtime.run_context import source_of
+from fanfold_shared.runtime.run_context import RunFacts, source_of
 from fanfold_shared.runtime.window import Closing, Window, WindowNotClosed
 from fanfold_shared.schedules.zones import find_zone, in_zone
 from fanfold_shared.sources import Source, Walk

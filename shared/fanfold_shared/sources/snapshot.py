@@ -35,6 +35,12 @@ class Snapshot(Protocol):
     ) -> list[Callable[[Connection], bool]]:
         """Queries that each say whether the rows of the `changed` tables are still as read."""
 
+    def lock(self, count: int, changing: Set[str], connection: Connection, is_parent: bool) -> bool:
+        """Lock what can be locked before it is changed, and say if it is as read.
+
+        `comparisons` then leaves those rows out.
+        """
+
     def unsaved(self, written: Set[str]) -> str | None:
         """The class of an ORM object that the handler changed, and that nothing will save."""
 

@@ -31,6 +31,7 @@ class ObjectSnapshot:
         self._objects = objects
         self._is_mutable = can_change_in_place
         self._loaded: dict[State, Values] | None = None
+        self._locked: set[Mapper[Any]] = set()
         mappers = _reachable(*classes)
         self.tables = frozenset(chain.from_iterable(map(_tables_of, mappers)))
         # Otherwise SQLAlchemy remembers the old values until it flushes, so there is no hurry.
@@ -58,8 +59,22 @@ class ObjectSnapshot:
     def comparisons(
         self, count: int, changed: Set[str], are_items_locked: bool
     ) -> list[Callable[[sa.Connection], bool]]:
+        by_mapper = self._to_compare(count, changed, are_items_locked)
+        return [partial(self._are_unchanged, *each, False) for each in by_mapper.items()]
+
+    def lock(
+        self, count: int, changing: Set[str], are_items_locked: bool, connection: sa.Connection
+    ) -> bool:
+        by_mapper = self._to_compare(count, changing, are_items_locked)
+        self._locked.update(by_mapper)
+        return all(self._are_unchanged(*each, True, connection) for each in by_mapper.items())
+
+    def _to_compare(
+        self, count: int, changed: Set[str], are_items_locked: bool
+    ) -> dict[Mapper[Any], dict[Any, Values]]:
+        """The loaded values of the objects in the changed tables, by model and primary key."""
         if not self.tables & changed:
-            return []
+            return {}
         self.keep()
         loaded, items = self._loaded or {}, self._states(count)
         locked = set(items) if are_items_locked else ()
@@ -67,19 +82,24 @@ class ObjectSnapshot:
         for state, values in _with_related(items, lambda state: loaded.get(state, {})):
             if values and state.key and state not in locked:
                 by_mapper[state.mapper][state.key[1]] = values
-        return [
-            partial(self._are_unchanged, mapper, by_key)
+        return {
+            mapper: by_key
             for mapper, by_key in by_mapper.items()
-            if _tables_of(mapper) & changed
-        ]
+            if _tables_of(mapper) & changed and mapper not in self._locked
+        }
 
     def _are_unchanged(
-        self, mapper: Mapper[Any], by_key: Mapping[Any, Values], connection: sa.Connection
+        self,
+        mapper: Mapper[Any],
+        by_key: Mapping[Any, Values],
+        locks: bool,
+        connection: sa.Connection,
     ) -> bool:
         in_use = set().union(*by_key.values())
         columns = {name: column for name, column in _columns(mapper).items() if name in in_use}
         query = sa.select(*mapper.primary_key, *(column.label(None) for column in columns.values()))
         query, width = query.select_from(mapper.persist_selectable), len(mapper.primary_key)
+        query = query.with_for_update() if locks else query
         found = (connection.execute(query.where(each)) for each in _matching(mapper, list(by_key)))
         rows = chain.from_iterable(result._raw_all_tuples() for result in found)
         now = [row for row in rows if row[:width] in by_key]

@@ -88,9 +88,7 @@ class RowsSnapshot:
     def comparisons(
         self, count: int, changed: Set[str], *, was_read: bool, is_parent: bool
     ) -> list[Callable[[sa.Connection], bool]]:
-        layout, comparisons = self.layout, []
-        # An outer join locks only its first side.
-        is_held = self.is_locked and not any(layout.tables.values())
+        layout, is_held, comparisons = self.layout, self.is_locked and self._is_lockable, []
         if _tables_in(self.layout) & changed and not is_held:
             # A parent that has been begun is finished, even if it has left the filters.
             is_filtered = not is_parent or layout.has_totals
@@ -102,6 +100,26 @@ class RowsSnapshot:
         if self._objects and was_read:
             return [*comparisons, *self._objects.comparisons(count, changed, is_held)]
         return [*comparisons]
+
+    def lock(
+        self, count: int, changing: Set[str], connection: sa.Connection, is_parent: bool
+    ) -> bool:
+        layout, is_same = self.layout, True
+        if self._is_lockable and not self.is_locked and _tables_in(layout) & changing:
+            rows = layout.bare.where(self._matching(count))
+            connection.execute(
+                rows.with_for_update(key_share=connection.dialect.name == "postgresql")
+            ).close()
+            own = self.comparisons(count, _tables_in(layout), was_read=True, is_parent=is_parent)
+            is_same, self.is_locked = all(compare(connection) for compare in own), True
+        if self._objects and is_same:
+            return self._objects.lock(count, changing, self.is_locked, connection)
+        return is_same
+
+    @property
+    def _is_lockable(self) -> bool:
+        """An outer join locks only its first side."""
+        return self.layout.is_lockable and not any(self.layout.tables.values())
 
     @property
     def _is_one_table(self) -> bool:
@@ -258,7 +276,7 @@ class RowsSnapshot:
 
 def _is_random(key: Any) -> bool:
     try:
-        return (UUID(bytes=key) if isinstance(key, bytes) else UUID(str(key))).version == 4
+        return (UUID(bytes=key) if isinstance(key, bytes) else UUID(str(key))).version in (3, 4, 5)
     except ValueError:
         return False
 
