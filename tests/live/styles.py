@@ -38,6 +38,11 @@ def _update(tables, ctx, row, **values):
     ctx.db.execute(accounts.update().where(accounts.c.number == row.number).values(values))
 
 
+def _for_next_owner(tables, number):
+    """Always inside the source's filter. One outside it is harmless, and rightly commits."""
+    return tables.new_account(number + OFFSPRING + 1) | {"state": "due"}
+
+
 def _one_by_one(batch, pause):
     for row in batch:
         pause([row.number])
@@ -91,8 +96,8 @@ def beget(tables, account, accounts, owners):
 
 
 def beget_for_next_owner(tables, account, accounts, owners):
-    number = account["number"] + OFFSPRING + 1
-    account["cents"], accounts[number] = grown(account["cents"]), tables.new_account(number)
+    new = _for_next_owner(tables, account["number"])
+    account["cents"], accounts[new["number"]] = grown(account["cents"]), new
 
 
 def hand_on(tables, account, accounts, owners):
@@ -261,7 +266,7 @@ def insert_for_next_owner(tables, batch, ctx, pause):
     for row in _one_by_one(batch, pause):
         _update(tables, ctx, row, cents=grown(row.cents))
         if row.number < 3 * OFFSPRING:
-            ctx.db.execute(tables.accounts.insert(), tables.new_account(row.number + OFFSPRING + 1))
+            ctx.db.execute(tables.accounts.insert(), _for_next_owner(tables, row.number))
 
 
 def move_to_next_owner(tables, batch, ctx, pause):
