@@ -9,22 +9,22 @@ from pathlib import Path
 from tests import servers
 from tests.live.cases import draw, judge_on
 
-KINDS = ("sqlite", "postgres", "mariadb")
+KINDS = {"sqlite": "sqlite", "postgres": "postgres", "pgbouncer": "postgres", "mariadb": "mariadb"}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.live", description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--seeds", type=int, default=500, help="on each database (default: 500)")
-    parser.add_argument("--database", choices=KINDS, help="default: all three")
+    parser.add_argument("--database", choices=KINDS, help="default: all")
     options = parser.parse_args()
     logging.getLogger("fanfold").setLevel(logging.CRITICAL)  # each refusal is logged as an error
     failures = 0
     for kind in [options.database] if options.database else KINDS:
         with (
             tempfile.TemporaryDirectory() as folder,
-            servers.empty_database(kind, Path(folder)) as url,
-            judge_on(url) as judge,
+            servers.empty_database(KINDS[kind], Path(folder)) as url,
+            judge_on(url, through_pgbouncer=kind == "pgbouncer") as judge,
         ):
             for seed in range(options.seed, options.seed + options.seeds):
                 try:

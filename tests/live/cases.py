@@ -4,7 +4,7 @@ import copy
 import itertools
 import random
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -14,6 +14,7 @@ from fanfold import App, Retry, Rows, UsageError
 from tests.live.outsider import Outsider, Write
 from tests.live.styles import STYLES
 from tests.live.tables import KEYS, tables_for
+from tests.own_servers import PgBouncer
 
 _WALKS = ("key", "by", "keep_together", "then")
 _ACTIONS = ("deposit", "renew", "insert", "delete")
@@ -173,10 +174,11 @@ class Judge:
 
 
 @contextmanager
-def judge_on(url):
-    engine = sa.create_engine(url)
-    try:
-        with closing(App(url)) as app:
-            yield Judge(app, engine)
-    finally:
-        engine.dispose()
+def judge_on(url, through_pgbouncer=False):
+    """Behind a pooler the guard has another way to compare, which needs no second connection."""
+    with ExitStack() as stack:
+        engine = sa.create_engine(url)
+        stack.callback(engine.dispose)
+        if through_pgbouncer:
+            url = stack.enter_context(PgBouncer(url, pool_size=5)).url
+        yield Judge(stack.enter_context(closing(App(url))), engine)
