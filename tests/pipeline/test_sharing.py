@@ -8,7 +8,6 @@ import pytest
 
 from fanfold import Broadcast, Range, Rows, UsageError
 from fanfold_shared.store.work import control
-from fanfold_workers import splitting
 from fanfold_workers.shard_loop import ShardLoop
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings
@@ -118,7 +117,7 @@ def test_a_request_to_share_that_comes_between_batches_is_heard(app, monkeypatch
         learn_from(loop, timing)
         if loop.attempt.batch.batch[0] == 0:
             loop._row_seconds = 1
-            loop.ask_to_split(splitting.Request(1))
+            loop.ask_to_split(1, 0)
             loop._woken.clear()  # as the end of the batch does
 
     monkeypatch.setattr(ShardLoop, "_learn_from", learn_and_be_asked)

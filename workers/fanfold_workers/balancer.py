@@ -10,7 +10,7 @@ from fanfold_shared.runtime.loop import Loop
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.store.core import IDLE, NODES, REVISED
 from fanfold_shared.store.work import allowance, settle, traffic
-from fanfold_workers import sizing, splitting
+from fanfold_workers import sizing
 from fanfold_workers.shard_loop import ShardLoop
 
 _POLL_SECONDS = 0.2  # notifications make it quicker, and may be lost
@@ -150,4 +150,4 @@ class Balancer:
             self._may_be_idle = True  # until a look finds otherwise: what is asked here may fail
             if offers[loop]:
                 asked[lane] += min(room, offers[loop])
-                loop.ask_to_split(splitting.Request(min(room, offers[loop]), self._round_trip))
+                loop.ask_to_split(min(room, offers[loop]), self._round_trip)

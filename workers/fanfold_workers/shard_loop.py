@@ -251,7 +251,7 @@ class ShardLoop:
         if self._split and self._split.done() and not self._split.exception():
             self._take_in_split()
         if (request := self._split_request) and not self._split and attempt.batch:
-            arguments = replace(self.claim), self._assignment.walk, attempt.batch, self.row_seconds
+            arguments = replace(self.claim), self._assignment.walk, attempt.batch
             # On SQLite the split waits for the handler, whose timeout must still be watched.
             thread = HandlerThread()
             self._split = thread.submit(
@@ -290,9 +290,10 @@ class ShardLoop:
         self.ask_to_leave()
         return not attempt or attempt.busy_for() < 2 * sizing.BATCH_SECONDS
 
-    def ask_to_split(self, request: splitting.Request) -> None:
-        self._split_request = request
-        self._woken.set()
+    def ask_to_split(self, idle_threads: int, round_trip: float) -> None:
+        if row_seconds := self.row_seconds:
+            self._split_request = splitting.Request(idle_threads, row_seconds, round_trip)
+            self._woken.set()
 
     def threads_worth_filling(self, round_trip: float) -> int:
         attempt = self.attempt

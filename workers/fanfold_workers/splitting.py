@@ -18,6 +18,7 @@ _MOST_ROWS_COUNTED = 30_000
 
 class Request(NamedTuple):
     idle_threads: int
+    row_seconds: float  # the pace that made the shard worth splitting
     round_trip: float = 0.0  # to Fanfold's database, in seconds
 
 
@@ -47,7 +48,6 @@ def give_away(
     claim: Claim,
     walk: Walk,
     batch: BatchControl,
-    row_seconds: float,
     request: Request,
     is_size_exact: bool,
 ) -> Split | None:
@@ -61,8 +61,9 @@ def give_away(
         # The plan's estimate was too low.
         counted = walk.cut(at, claim.upto, _MOST_ROWS_COUNTED, 1)
         rows_left = max(sum(piece.rows for piece in counted), 1)
+    idle, row_seconds, round_trip = request
     threads = node.store.fleet().threads(claim.work_lane)
-    waves = sizing.waves(rows_left, row_seconds, request.idle_threads, threads, request.round_trip)
+    waves = sizing.waves(rows_left, row_seconds, idle, threads, round_trip)
     children = _pieces(walk, at, claim.upto, rows_left, waves)
     split = Split(at, claim.progress.done + batch.rows)
     with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
