@@ -4,7 +4,7 @@ from unittest import mock
 
 # The function to replace, and what it then always returns.
 _TARGETS = {
-    "guard": ("fanfold_workers.guard.Guard.check", None),
+    "guard": ("fanfold_workers.sql.guard.Guard.check", None),
     "wait": ("fanfold_shared.db.writers.open_since", []),  # of a window, for late writers
 }
 SAFEGUARDS = tuple(_TARGETS)

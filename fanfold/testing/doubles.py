@@ -62,7 +62,7 @@ class _Cutter(BatchControl):
     """A second hold on a batch, which cuts it by count where a worker would by time."""
 
     def __init__(self, batch: Batch) -> None:
-        self.batch, self.page = batch, batch._page
+        self.for_handler, self.page = batch, batch._page
         begin_pass = batch._pass
         vars(batch)["_pass"] = lambda: self._cutting(begin_pass())
 

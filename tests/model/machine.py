@@ -28,7 +28,7 @@ from fanfold_shared.store.work import claiming, control, settle, shards, traffic
 from fanfold_shared.store.work.shards import Child, Claim, Owner
 from fanfold_workers import endings
 from fanfold_workers.attempt import Assignment, Attempt, Offer, recover_receipt
-from fanfold_workers.effects import Effects
+from fanfold_workers.sql.effects import Effects
 
 ROWS = 24
 ON_SUCCESS = -1  # its entry in the ledger
@@ -422,7 +422,7 @@ class OneRun(RuleBasedStateMachine):
         def watched_commit():
             commit()
             is_hook = hand.claim.row.kind != "work"
-            self.posted.update([ON_SUCCESS] if is_hook else attempt.batch.batch)
+            self.posted.update([ON_SUCCESS] if is_hook else attempt.batch.for_handler)
             if reply_lost:
                 self.seen["lost commit reply"] += 1
                 raise Unreachable("the reply was lost")

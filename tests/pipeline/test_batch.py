@@ -25,7 +25,7 @@ def read_with_cut(control, units, at):
 
 def test_a_cut_pass_seals_the_batch_at_what_it_yielded():
     control = control_of(10)
-    batch = control.batch
+    batch = control.for_handler
     assert read_with_cut(control, batch, 3) == [0, 1, 2]
     assert (list(batch), len(batch), batch[-1], batch[1:], batch.where) == (
         [0, 1, 2],
@@ -43,7 +43,7 @@ def test_a_cut_pass_seals_the_batch_at_what_it_yielded():
 
 def test_a_batch_yields_at_least_one_row():
     control = control_of(10)
-    rows = iter(control.batch)
+    rows = iter(control.for_handler)
     control.cut()
     assert list(rows) == [0]
 
@@ -51,42 +51,42 @@ def test_a_batch_yields_at_least_one_row():
 @pytest.mark.parametrize("look", [len, lambda batch: batch[0], lambda batch: batch.where, list])
 def test_a_look_seals_it_at_all_that_was_offered(look):
     control = control_of(10)
-    look(control.batch)
-    assert len(read_with_cut(control, control.batch, 3)) == 10
+    look(control.for_handler)
+    assert len(read_with_cut(control, control.for_handler, 3)) == 10
 
 
 def test_len_in_mid_pass_seals_it_too():
     control = control_of(10)
-    rows = iter(control.batch)
-    assert (next(rows), len(control.batch)) == (0, 10)
+    rows = iter(control.for_handler)
+    assert (next(rows), len(control.for_handler)) == (0, 10)
     control.cut()
     assert list(rows) == list(range(1, 10))
 
 
 def test_a_peek_is_made_good_by_a_full_pass():
     control = control_of(10)
-    next(iter(control.batch))
+    next(iter(control.for_handler))
     assert control.is_left_open
-    assert sum(control.batch) == 45
+    assert sum(control.for_handler) == 45
     assert not control.is_left_open
 
 
 @pytest.mark.parametrize("look", [len, lambda batch: batch.where])
 def test_a_look_does_not_make_a_break_good(look):
     control = control_of(10)
-    next(iter(control.batch))
-    look(control.batch)
+    next(iter(control.for_handler))
+    look(control.for_handler)
     assert control.is_left_open
 
 
 def test_a_cut_keeps_groups_whole():
     control = control_of(10, [4, 5, 10])
-    assert read_with_cut(control, control.batch, 2) == [0, 1, 2, 3]
+    assert read_with_cut(control, control.for_handler, 2) == [0, 1, 2, 3]
     control = control_of(10, [4, 5, 10])
-    assert read_with_cut(control, control.batch.groups(), 2) == [[0, 1, 2, 3], [4]]
-    assert len(control.batch) == 5
+    assert read_with_cut(control, control.for_handler.groups(), 2) == [[0, 1, 2, 3], [4]]
+    assert len(control.for_handler) == 5
     with pytest.raises(UsageError, match="keep_together"):
-        control_of(3).batch.groups()
+        control_of(3).for_handler.groups()
 
 
 def test_a_cut_from_another_thread_agrees_with_what_was_read():
@@ -95,7 +95,7 @@ def test_a_cut_from_another_thread_agrees_with_what_was_read():
     try:
         for _ in range(200):
             control = control_of(20_000)
-            rows = iter(control.batch)
+            rows = iter(control.for_handler)
             cutter = threading.Thread(target=control.cut)
             seen = 0
             for _ in rows:
@@ -103,6 +103,6 @@ def test_a_cut_from_another_thread_agrees_with_what_was_read():
                 if seen == 5:
                     cutter.start()
             cutter.join()
-            assert seen == control.rows == len(control.batch)
+            assert seen == control.rows == len(control.for_handler)
     finally:
         sys.setswitchinterval(interval)

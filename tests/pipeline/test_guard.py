@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from fanfold import Range, Retry, Rows
-from fanfold_workers import statements
+from fanfold_workers.sql import statements
 from tests.waiting import wait_until
 
 on_servers = pytest.mark.parametrize("kind", ["postgres", "mariadb"])
@@ -93,7 +93,7 @@ def deposit_to(table):
 def each_way(request, kind, monkeypatch):
     """Behind a pooler the guard compares under locks, which works on the others too."""
     if request.param == "pooled" and kind != "sqlite":
-        monkeypatch.setattr("fanfold_workers.guard.is_pooled", lambda connection: True)
+        monkeypatch.setattr("fanfold_workers.sql.guard.is_pooled", lambda connection: True)
 
 
 @pytest.fixture
@@ -289,7 +289,7 @@ def test_an_object_that_was_deleted_meanwhile_is_not_blamed(app, kind, outside):
 
 @on_postgres
 def test_a_migration_that_waits_for_the_batch_does_not_hang_its_check(app, outside, monkeypatch):
-    monkeypatch.setattr("fanfold_workers.reads._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("fanfold_workers.sql.reads._PATIENCE_SECONDS", 0.2)
     migration = threading.Thread(target=outside.execute, args=["LOCK TABLE wallets"])
     waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'wallets'::regclass"
 

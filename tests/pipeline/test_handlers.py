@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from fanfold import Range, Retry, Rows
-from fanfold_workers import statements
+from fanfold_workers.sql import statements
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings, notes
 

@@ -115,7 +115,7 @@ def test_a_request_to_share_that_comes_between_batches_is_heard(app, monkeypatch
 
     def learn_and_be_asked(loop, timing):
         learn_from(loop, timing)
-        if loop.attempt.batch.batch[0] == 0:
+        if loop.attempt.batch.for_handler[0] == 0:
             loop._row_seconds = 1
             loop.ask_to_split(1, 0)
             loop._woken.clear()  # as the end of the batch does

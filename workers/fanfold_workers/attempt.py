@@ -22,12 +22,11 @@ from fanfold_shared.store.work import control, receipts, shards
 from fanfold_shared.store.work.shards import Claim, Progress
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.context import Context
-from fanfold_workers.effects import Effects
 from fanfold_workers.failure import Failure, Interrupted, Stage
-from fanfold_workers.guard import Conflict, Locks
 from fanfold_workers.sizing import SAMPLE_SECONDS, Timing
-from fanfold_workers.transaction import SqlAlchemyTransaction
-from fanfold_workers.unit_of_work import UnitOfWork
+from fanfold_workers.sql.effects import Effects
+from fanfold_workers.sql.transaction import SqlAlchemyTransaction
+from fanfold_workers.unit_of_work import Conflict, Locks, UnitOfWork
 
 
 @dataclass(frozen=True)
@@ -190,7 +189,7 @@ class Attempt:
                 "halfway, by break or return, so nobody can tell whether the last row was done. "
                 "Let the loop end: Fanfold ends it early by itself. Use `continue` to skip a row."
             )
-        rows = len(batch.batch)
+        rows = len(batch.for_handler)
         if not self._leave_handler("committing"):
             raise ClaimLost("the handler timed out")
         return rows
@@ -211,7 +210,7 @@ class Attempt:
             for hook in job.hooks[kind]:
                 _require_done(hook(ctx))
         else:
-            _require_done(job.handler(ctx) if job.is_plain else job.handler(batch.batch, ctx))
+            _require_done(job.handler(ctx) if job.is_plain else job.handler(batch.for_handler, ctx))
 
     def _commit(self, page: Page, rows: int) -> None:
         claim, transaction, before = self._claim, self.transaction, self._claim.progress

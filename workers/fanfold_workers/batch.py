@@ -102,55 +102,55 @@ class Batch(Sequence[Any]):
 
 
 class BatchControl:
-    """The worker's hold on a batch, kept apart from what handlers see of it."""
+    """The worker's side of a batch. Handlers get only `for_handler`."""
 
     def __init__(self, page: Page) -> None:
         self.page = page
-        self.batch = Batch(page)
+        self.for_handler = Batch(page)
         self.were_parents_read = False
 
     @property
     def was_read(self) -> bool:
         """Whether the handler has looked at any row, and not only at `where` or the length."""
-        return self.batch._was_read
+        return self.for_handler._was_read
 
     @property
     def began(self) -> float | None:
         """When the pass began, for as long as the batch can still be cut."""
-        batch = self.batch
+        batch = self.for_handler
         return None if batch._sealed_at or batch._is_cut else batch._pass_began
 
     @property
     def sealed_at(self) -> float | None:
         """When the handler ended its first pass, or asked for the whole batch."""
-        return self.batch._sealed_at
+        return self.for_handler._sealed_at
 
     @property
     def units(self) -> int:
-        return self.batch._limit
+        return self.for_handler._limit
 
     @property
     def rows(self) -> int:
         """The most rows that the handler can still get, and at its end the rows that it got."""
-        return self.batch._rows_in(self.batch._limit)
+        return self.for_handler._rows_in(self.for_handler._limit)
 
     @property
     def is_left_open(self) -> bool:
-        return self.batch._is_left_open
+        return self.for_handler._is_left_open
 
     def rows_before_current(self) -> int | None:
         """How many rows come before the unit in hand, if a first pass is under way."""
-        batch = self.batch
+        batch = self.for_handler
         return batch._rows_in(max(batch._units_read() - 1, 0)) if batch._is_left_open else None
 
     def rows_taken(self) -> int:
         """The rows that no cut could take back."""
-        batch = self.batch
+        batch = self.for_handler
         return batch._rows_in(max(batch._units_read(), 1)) if self.began else self.rows
 
     def cut(self) -> None:
         """End the pass under way, if there is one, with the unit in hand."""
-        batch = self.batch
+        batch = self.for_handler
         with batch._lock:
             if self.began:
                 del batch._gate[1:]

@@ -2,9 +2,9 @@
 
 import threading
 
-from fanfold_workers.effects import Effects
-from fanfold_workers.guard import Locks
 from fanfold_workers.sizing import Ceiling, Cost
+from fanfold_workers.sql.effects import Effects
+from fanfold_workers.unit_of_work import Locks
 
 _MOST_BATCHES_UNDER_LOCKS = 256
 

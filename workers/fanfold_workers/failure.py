@@ -8,7 +8,7 @@ from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageE
 from fanfold_shared.model.limits import BATCH_ROWS
 from fanfold_shared.model.retry import Permanent, Retry, RetryAfter
 from fanfold_shared.sources import BadParent
-from fanfold_workers.guard import Conflict
+from fanfold_workers.unit_of_work import Conflict
 
 Stage = Literal["reading", "preparing", "handling", "committing", "revoked"]
 

@@ -24,11 +24,11 @@ from fanfold_workers import crash_isolation, endings, failure, sizing, splitting
 from fanfold_workers.attempt import Assignment, Attempt, Offer, Outcome, recover_receipt
 from fanfold_workers.estimates import Estimates
 from fanfold_workers.failure import Failure
-from fanfold_workers.guard import Conflict, Locks
 from fanfold_workers.handler_thread import HandlerThread
 from fanfold_workers.sizing import Timing
 from fanfold_workers.splitting import Split
 from fanfold_workers.throttle import Throttle
+from fanfold_workers.unit_of_work import Conflict, Locks
 
 log = logging.getLogger("fanfold")
 _GLANCE_SECONDS = 0.25  # between looks at a batch, unless something wakes the thread

@@ -1,11 +1,39 @@
-"""What a worker needs from the transaction of one batch. `transaction.py` has it for SQLAlchemy."""
+"""What a worker needs from the transaction of one batch. `sql/` has it for SQLAlchemy."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from fanfold_shared.db.faults import Fault
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.sources import BatchTransaction
 from fanfold_workers.batch import BatchControl
+
+
+class Write(NamedTuple):
+    """A statement as the driver got it."""
+
+    sql: str
+    parameter_sets: Sequence[Any]
+
+
+class Locks(NamedTuple):
+    """What a try locks, after a conflict."""
+
+    db: str | None
+    tables: frozenset[str]  # rows of these are locked as they are read
+    has_source: bool  # whether the source's table is among them
+    writes: Sequence[Write] = ()  # the rows of these are locked before anything is read
+
+
+class Conflict(Exception):
+    """Another writer changed what the batch had read."""
+
+    def __init__(self, locks: Locks) -> None:
+        super().__init__(
+            "Other writers keep changing what the handler reads, before it can commit. Read it "
+            "with lock=True or FOR UPDATE, or read only the rows that the handler changes."
+        )
+        self.locks = locks
 
 
 class UnitOfWork(BatchTransaction, Protocol):

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from fanfold_shared.db.database import Database
 from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.sources.snapshot import fingerprints
-from fanfold_workers.statements import Statement
+from fanfold_workers.sql.statements import Statement
 
 Comparison = Callable[[Connection], bool]
 

@@ -13,12 +13,13 @@ from fanfold_shared.db.faults import Fault
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost
 from fanfold_workers.batch import BatchControl
-from fanfold_workers.connection import BatchConnection, RolledBack
-from fanfold_workers.effects import Effects
-from fanfold_workers.guard import Guard, Locks
+from fanfold_workers.sql.connection import BatchConnection, RolledBack
+from fanfold_workers.sql.effects import Effects
+from fanfold_workers.sql.guard import Guard
+from fanfold_workers.unit_of_work import Locks
 
 if TYPE_CHECKING:
-    from fanfold_workers.session import BatchSession
+    from fanfold_workers.sql.session import BatchSession
 
 
 class SqlAlchemyTransaction:
@@ -93,7 +94,7 @@ class SqlAlchemyTransaction:
             self.close()
 
     def session_on(self, db: str | None) -> "BatchSession":
-        from fanfold_workers.session import BatchSession
+        from fanfold_workers.sql.session import BatchSession
 
         with self._opening:
             self._session = self._session or BatchSession(self.connection_on(db))

@@ -15,7 +15,7 @@ an outer join can, the next try begins by locking the rows that this one wrote.
 import time
 from collections.abc import Sequence, Set
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -24,41 +24,17 @@ from fanfold_shared.db.database import Database, Databases
 from fanfold_shared.db.sessions import is_pooled
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.snapshot import Snapshot, fingerprints
-from fanfold_workers import reads, statements
 from fanfold_workers.batch import BatchControl
-from fanfold_workers.effects import ANY_TABLE, Effects
-from fanfold_workers.reads import Comparison, Read, RecordingCursor
-from fanfold_workers.statements import Statement
+from fanfold_workers.sql import reads, statements
+from fanfold_workers.sql.effects import ANY_TABLE, Effects
+from fanfold_workers.sql.reads import Comparison, Read, RecordingCursor
+from fanfold_workers.sql.statements import Statement
+from fanfold_workers.unit_of_work import Conflict, Locks, Write
 
 # A plain job may make millions of statements. Past these counts, a change to a table that was
 # read is taken for a conflict, and a further try has no list of rows to lock first.
 _MOST_READS = 100_000
 _MOST_WRITES = 10_000
-
-
-class Write(NamedTuple):
-    sql: str
-    parameter_sets: Sequence[Any]
-
-
-class Locks(NamedTuple):
-    """What a try locks, after a conflict."""
-
-    db: str | None
-    tables: frozenset[str]  # rows of these are locked as they are read
-    has_source: bool  # whether the source's table is among them
-    writes: Sequence[Write] = ()  # the rows of these are locked before anything is read
-
-
-class Conflict(Exception):
-    """Another writer changed what the batch had read."""
-
-    def __init__(self, locks: Locks) -> None:
-        super().__init__(
-            "Other writers keep changing what the handler reads, before it can commit. Read it "
-            "with lock=True or FOR UPDATE, or read only the rows that the handler changes."
-        )
-        self.locks = locks
 
 
 class Guard:

@@ -26,9 +26,10 @@ from sqlalchemy.engine.interfaces import ExecuteStyle
 from fanfold_shared.db.faults import MYSQL_ROLLED_BACK, is_transient, mysql_code
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost, UsageError
-from fanfold_workers import statements
-from fanfold_workers.guard import Guard, Write
-from fanfold_workers.statements import Statement
+from fanfold_workers.sql import statements
+from fanfold_workers.sql.guard import Guard
+from fanfold_workers.sql.statements import Statement
+from fanfold_workers.unit_of_work import Write
 
 NO_ROWS = select(null()).where(false())
 _POSTGRES_SETTINGS = ("session_authorization", "role", "search_path")  # in the order to restore

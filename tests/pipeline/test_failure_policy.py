@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fanfold import Permanent, Retry, RetryAfter, UsageError
 from fanfold_workers import failure
 from fanfold_workers.failure import Failure, History, Interrupted
-from fanfold_workers.guard import Conflict
+from fanfold_workers.unit_of_work import Conflict
 
 BAD, CONFLICT = ValueError(), Conflict(None)
 QUICK, PATIENT = Retry(attempts=3, backoff=0), Retry(attempts=3, backoff=1)
@@ -68,3 +68,11 @@ def test_a_search_ends_at_the_bad_row_alone(rows, is_in_hand, chance: random.Ran
 def test_a_search_ends_once_the_row_in_hand_has_worked():
     search = failure.search_after(10_000, 10_000, 7).after_success(7)
     assert (search.rows, search.after_success(1)) == (1, None)
+
+
+@pytest.mark.parametrize(
+    ("backoff", "attempts", "seconds"),
+    [(1, 1, 1), (1, 2, 2), (1, 5, 16), (1, 20, 600), (0, 5, 0), (900, 5, 900), (1, 50, None)],
+)
+def test_the_wait_before_a_rows_next_attempt(backoff, attempts, seconds):
+    assert failure.retry_in(BAD, attempts, Retry(attempts=50, backoff=backoff)) == seconds

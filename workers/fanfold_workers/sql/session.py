@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy.orm import Session, SessionTransaction
 
-from fanfold_workers.connection import NO_ROWS, BatchConnection, writes_no_rows
+from fanfold_workers.sql.connection import NO_ROWS, BatchConnection, writes_no_rows
 
 
 class BatchSession(Session):

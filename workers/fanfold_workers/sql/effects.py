@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 from fanfold_shared.db import indirection
 from fanfold_shared.db.indirection import Indirection
 from fanfold_shared.model.errors import UsageError
-from fanfold_workers import statements
-from fanfold_workers.statements import Statement
+from fanfold_workers.sql import statements
+from fanfold_workers.sql.statements import Statement
 
 ANY_TABLE = "*"  # among the changed tables, after SQL whose effect cannot be read
 
