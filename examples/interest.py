@@ -149,8 +149,8 @@ def run_on_a_fleet(day):
     environment = {"FANFOLD_DATABASE_URL": "sqlite:///fanfold.db", **os.environ}
     environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *sys.path])
     command = [sys.executable, "-m", "fanfold", "--app", "interest:app"]
-    roles = ["ticker", "planner", "worker", "worker"]
-    fleet = [subprocess.Popen([*command, role], env=environment) for role in roles]
+    roles = ["ticker", "planner --threads 2", "worker --threads 3", "worker --threads 3"]
+    fleet = [subprocess.Popen(command + role.split(), env=environment) for role in roles]
     try:
         return app.trigger(accrue, slot=day, rerun=True).wait(timeout=150)
     finally:
