@@ -13,18 +13,22 @@ from fanfold_shared.store.core import Change
 from fanfold_shared.store.work import settle, shards, traffic
 from fanfold_shared.store.work.shards import Child, Claim
 
-# Shards are large, since each costs a transaction and any can be split while it runs. A small
-# first wave, cut from one short read, occupies the threads meanwhile unless it shows no need.
-_FIRST_WAVE_ROWS = 2_048
-_QUICK_SECONDS = 0.01
-# Where rows take this long to find, as under a selective filter, waves stay at one read each.
-_SPARSE_ROW_SECONDS = 15e-6
-_SPARSE_SHARD_ROWS = 1_024
-_FEWEST_ROWS = 64
-_FEWEST_THREADS = 4  # to plan for, as workers may still be starting
+# Shards are large, since each costs a transaction and any can be split while it runs.
 SHARD_ROWS = 30_000
 _SHARDS_A_WAVE = 6
-_TURN_SECONDS = 1.0  # then other runs get the thread
+_TURN_SECONDS = 1.0  # then other runs get the planner's thread
+
+# The first wave is small, and comes from one short read. It keeps the threads busy while the next
+# is cut. If that read was quick the next wave will be too, and the small one is dropped.
+_FIRST_WAVE_ROWS = 2_048
+_QUICK_SECONDS = 0.01
+_FEWEST_ROWS = 64  # that are worth a shard of their own
+_FEWEST_THREADS = 4  # to plan for, as workers may still be starting
+
+# Under a filter that few rows pass, a full wave could take minutes to find. So where it would
+# take over about three turns, each wave is one read, cut into small shards.
+_SPARSE_ROW_SECONDS = 3 * _TURN_SECONDS / (SHARD_ROWS * _SHARDS_A_WAVE)
+_SPARSE_SHARD_ROWS = 1_024
 
 
 class Planner:
@@ -57,13 +61,13 @@ class Planner:
         """Each is cut from where the claim's cursor then stands."""
         row, threads = claim.row, self._node.store.fleet().threads(claim.work_lane)
         threads = max(min(threads, claim.settings.concurrency or threads), _FEWEST_THREADS)
-        is_sparse = bool(row.checkpoints)  # until a wave shows again that it is not
+        is_sparse = bool(row.checkpoints)  # after a hand-back, until a wave shows otherwise
         if not row.depth and not row.checkpoints:
             pieces, seconds = self._first_wave(walk, claim, threads)
             if _ends(pieces, claim) or seconds > _QUICK_SECONDS:
                 yield pieces
                 is_sparse = _is_sparse(pieces, seconds)
-        # A plan that is taken up again has filled the threads already.
+        # How many threads have no shard yet. A plan that is taken up again has filled them.
         unfilled = 0 if row.checkpoints > 1 else threads
         while True:
             rows, count = SHARD_ROWS, _SHARDS_A_WAVE

@@ -1,6 +1,6 @@
 """One run on the real store, with real attempts, stepped in whatever order Hypothesis likes.
 
-No thread runs. A hand is a slot that believes that it owns a shard, and it goes on believing so
+No thread runs. A hand is a thread that believes that it owns a shard, and it goes on believing so
 after its lease has expired or its run was cancelled, until the store refuses one of its writes.
 """
 
@@ -61,17 +61,17 @@ def define_job(app, writes_to):
     return post
 
 
-class Doorbells:
+class Messages:
     """A transport that delivers nothing by itself."""
 
     problem = None
 
     def __init__(self):
-        self.rung = []
+        self.published = []
         self.lanes = {}
 
     def publish(self, lane, shard_ids):
-        self.rung += shard_ids
+        self.published += shard_ids
         self.lanes |= dict.fromkeys(shard_ids, lane)
 
     def notify(self, topic):
@@ -108,10 +108,10 @@ class OneRun(RuleBasedStateMachine):
         self.seen = seen  # counts what happened, to show that the search reaches it
         self.job = job
         self.ledger_engine = app.engine(job.options.writes_to)
-        self.doorbells = Doorbells()
+        self.messages = Messages()
         self.spy = mock.patch.object(settle.on_run_end, "of_run", wraps=settle.on_run_end.of_run)
         self.on_ending = self.spy.start()
-        self.store = Store(app.deployment.databases.own, uuid.uuid4().hex, self.doorbells)
+        self.store = Store(app.deployment.databases.own, uuid.uuid4().hex, self.messages)
         self.nodes = [Node(app.deployment, self.store, {job.name: job}) for _ in range(2)]
         for node in self.nodes:
             node.lanes = LANES
@@ -141,7 +141,7 @@ class OneRun(RuleBasedStateMachine):
 
     @initialize(rows=st.integers(4, ROWS))
     def begin(self, rows):
-        claim = self.answer(self.doorbells.rung[0], self.nodes[0])
+        claim = self.answer(self.messages.published[0], self.nodes[0])
         self.run = OpenRuns(self.nodes[0]).open(claim)
         self.walk = self.run.walk(self.run.source(claim))
         self.hold(self.nodes[0], claim)
@@ -159,9 +159,9 @@ class OneRun(RuleBasedStateMachine):
                 self.hands.remove(hand)
 
     @has("hands")
-    @rule(doorbell=st.integers(0, 50), node=picks)
-    def deliver_again(self, doorbell, node):
-        shard_id = pick(self.doorbells.rung, doorbell)
+    @rule(message=st.integers(0, 50), node=picks)
+    def deliver_again(self, message, node):
+        shard_id = pick(self.messages.published, message)
         was_queued = shard_id in self.queued
         hand = self.deliver(shard_id, pick(self.nodes, node))
         assert was_queued or not hand
@@ -216,7 +216,7 @@ class OneRun(RuleBasedStateMachine):
         if taken_over:
             self.sweep()
             for shard_id in self.queued:
-                self.deliver(shard_id, pick(self.nodes, shard_id - self.doorbells.rung[0]))
+                self.deliver(shard_id, pick(self.nodes, shard_id - self.messages.published[0]))
 
     def sweep(self):
         for node in self.nodes:
@@ -320,7 +320,7 @@ class OneRun(RuleBasedStateMachine):
         assert self.state == "succeeded", "the run is stuck"
         for hand in self.zombies:
             self.advance(hand, ROWS)
-        assert not self.deliver(self.doorbells.rung[-1], self.nodes[0])
+        assert not self.deliver(self.messages.published[-1], self.nodes[0])
         settle.settle(self.store, self.job_id, self.run_id)
         self.keeps_its_promises()
 
@@ -333,7 +333,7 @@ class OneRun(RuleBasedStateMachine):
         return self.hold(node, self.answer(shard_id, node))
 
     def answer(self, shard_id, node):
-        lane = self.doorbells.lanes[shard_id]
+        lane = self.messages.lanes[shard_id]
         return claiming.claim(self.store, lane, shard_id, Owner(node.id, 0))
 
     def hold(self, node, claim):

@@ -9,13 +9,13 @@ from fanfold_shared.store.work import claiming, shards
 from fanfold_shared.store.work.shards import Owner
 from tests.pipeline import bank
 
-SLOTS = 8
+THREADS = 8
 pytestmark = pytest.mark.usefixtures("steady_planner")
 
 
 def planned(app, source, **options):
     app.job(name="job", over=source, **options)(lambda batch, ctx: None)
-    run = app.run("job", threads=SLOTS)
+    run = app.run("job", threads=THREADS)
     assert run.state == "succeeded"
     return run, [shard for shard in bank.shards_of(app, run) if shard.origin in ("run", "plan")]
 
@@ -23,12 +23,12 @@ def planned(app, source, **options):
 @pytest.mark.parametrize("kind", ["sqlite"])
 @pytest.mark.parametrize("is_quick", [True, False])
 @pytest.mark.parametrize("rows", [320, 3_000, 100_000, 200_000, 1_000_000])
-def test_every_slot_gets_a_shard_and_few_get_many(app, monkeypatch, rows, is_quick):
+def test_every_thread_gets_a_shard_and_few_get_many(app, monkeypatch, rows, is_quick):
     monkeypatch.setattr("fanfold_dispatcher.planner._QUICK_SECONDS", 60 if is_quick else -1)
     run, made = planned(app, Range(0, rows))
     work = [shard for shard in made if shard.kind == "work"]
     assert run.items_done == rows
-    assert SLOTS - 1 <= len(work) <= SLOTS * (2 - is_quick) + rows // SHARD_ROWS
+    assert THREADS - 1 <= len(work) <= THREADS * (2 - is_quick) + rows // SHARD_ROWS
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
@@ -54,14 +54,14 @@ def test_a_plan_that_is_taken_up_again_goes_on_a_read_at_a_time(app, monkeypatch
 def test_many_small_parents_are_shared_evenly_from_the_start(app, monkeypatch):
     monkeypatch.setattr("fanfold_dispatcher.planner.SHARD_ROWS", 1_000)
     _, made = planned(app, Range(0, 280).then(lambda parent: Range(0, 25)))
-    assert sum(shard.kind == "work" for shard in made) == SLOTS
+    assert sum(shard.kind == "work" for shard in made) == THREADS
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_a_few_tiny_parents_are_not_cut_into_single_rows(app):
-    run, made = planned(app, Range(0, SLOTS).then(lambda parent: Range(0, 20)))
-    assert run.items_done == 20 * SLOTS
-    assert sum(shard.kind == "work" for shard in made) == SLOTS
+    run, made = planned(app, Range(0, THREADS).then(lambda parent: Range(0, 20)))
+    assert run.items_done == 20 * THREADS
+    assert sum(shard.kind == "work" for shard in made) == THREADS
 
 
 @pytest.mark.parametrize(("concurrency", "kinds"), [(None, ["work"]), (1, ["plan", "work"])])
@@ -84,7 +84,7 @@ def test_a_plan_does_not_queue_its_range_in_a_paused_run(app, plan):
     assert [(each.kind, each.state) for each in bank.shards_of(app, run)] == [("plan", "running")]
 
 
-def test_a_late_doorbell_gives_a_planner_no_work_shard(app, plan):
+def test_a_late_message_gives_a_planner_no_work_shard(app, plan):
     assert shards.turn_to_work(app.store, plan, 1)
     assert claiming.claim(app.store, lanes.PLAN, plan.id, Owner("planner", 0)) is None
     work = claiming.claim(app.store, lanes.for_queue("default"), plan.id, Owner("worker", 0))

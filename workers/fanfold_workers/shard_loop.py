@@ -217,7 +217,8 @@ class ShardLoop:
         node, claim, batch, offered = self._node, self.claim, tried.batch, tried.offer.rows
         match decision.action:
             case "redo":
-                log.info("Doing a batch again: %s", summary_of(error), extra=about(claim))
+                if not isinstance(error, Conflict):  # those are an everyday matter
+                    log.info("Doing a batch again: %s", summary_of(error), extra=about(claim))
                 self._setbacks += (batch.units if batch else offered) == 1
                 self._leaving.wait(random.uniform(0, decision.wait))
             case "narrow":

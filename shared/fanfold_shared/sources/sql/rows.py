@@ -10,19 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
-from fanfold_shared.model import codec
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key, describe_key
-from fanfold_shared.sources.protocol import Level, Reach, Site, Slice, Survey
+from fanfold_shared.sources.protocol import Level, Reach, Site, Survey
 from fanfold_shared.sources.sql import ordering, queries, refusals
 from fanfold_shared.sources.sql.columns import canonical
-from fanfold_shared.sources.sql.layout import Layout
-from fanfold_shared.sources.sql.matching import matching
 from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Purpose, Queries
 from fanfold_shared.sources.sql.records import record_type, records
+from fanfold_shared.sources.sql.row_slice import RowSlice
 from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
-from fanfold_shared.sources.sql.snapshot import RowsSnapshot
 from fanfold_shared.sources.sql.tables import explaining_mistakes
 
 if TYPE_CHECKING:
@@ -37,8 +34,7 @@ Execute = Callable[[Any, dict[str, Any]], sa.Result[Any]]
 class RowsLevel(Level):
     def __init__(self, source: "Rows", site: Site, frame: Frame | None) -> None:
         db, tables = site.db, site.tables
-        self._source, self._db, self._tables = source, db, tables
-        self.db = db
+        self._source, self.db, self._tables = source, db, tables
         self.layout = layout = tables.layout(db, source.source)
         self.filter = source.where
         refusals.check_filter(layout, source.where)
@@ -69,7 +65,7 @@ class RowsLevel(Level):
         return tuple(name for name in names if name not in splitting)
 
     def _new_frame(self, is_inner: bool) -> Frame:
-        layout, identity = self.layout, self._source.identity(self._db)
+        layout, identity = self.layout, self._source.identity(self.db)
         by = self._by()
         if self._group or not by:
             columns = ordering.with_unique_key(layout, self._group)
@@ -79,12 +75,12 @@ class RowsLevel(Level):
                 ("columns", identity, layout.unique, by, pinned),
                 lambda: ordering.key_columns(layout, by, pinned, self._is_small),
             )
-        ceiling = self._tables.ceiling(self._db, layout.key(layout.unique[0]), is_inner)
+        ceiling = self._tables.ceiling(self.db, layout.key(layout.unique[0]), is_inner)
         return Frame(identity, columns, ceiling)
 
     def _is_small(self) -> bool:
         tables = {self.layout.key(name).facts.table for name in self.layout.unique}
-        return all(self._tables.is_small(self._db, table) for table in tables)
+        return all(self._tables.is_small(self.db, table) for table in tables)
 
     def _has_few_rows(self) -> bool:
         return self._is_small() or self.seek((), (), ordering.SMALL_TABLE + 1).key is None
@@ -95,7 +91,7 @@ class RowsLevel(Level):
     def _same_text(self, prefix: Key, other: str) -> bool | None:
         if self._last_compared and self._last_compared[:2] == (prefix, other):
             return self._last_compared[2]
-        with self._tables.reading(self._db) as connection:
+        with self._tables.reading(self.db) as connection:
             same = connection.scalar(queries.same_text(self._queries.keys, prefix, other))
         if same is None:
             return None
@@ -106,13 +102,13 @@ class RowsLevel(Level):
         if txn is None:
             return False
         return self._source.lock or (
-            txn.locks_rows and self.layout.is_lockable and txn.writes_to(self._db)
+            txn.locks_rows and self.layout.is_lockable and txn.writes_to(self.db)
         )
 
     def reads_in(self, txn: BatchTransaction) -> bool:
-        return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self._db))
+        return self._locks(txn) or (self.layout.has_objects and txn.writes_to(self.db))
 
-    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowSlice":
+    def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> RowSlice:
         if txn and self.reads_in(txn) and self._may_time_out():
             # A timeout would end the batch's transaction, so learn the stride outside it.
             self.seek(after, upto, size + 1)
@@ -122,9 +118,7 @@ class RowsLevel(Level):
         is_filtered = self.filter is not None or self.layout.select.whereclause is not None
         return is_filtered and self._queries.keys[0].facts.signature.has_timeout
 
-    def _first_found(
-        self, after: Key, upto: Key, read: Callable[[Key, Key], "RowSlice"]
-    ) -> "RowSlice":
+    def _first_found(self, after: Key, upto: Key, read: Callable[[Key, Key], RowSlice]) -> RowSlice:
         """The rows of the first stride that has any."""
 
         def search() -> RowSlice:
@@ -140,14 +134,14 @@ class RowsLevel(Level):
     def _key_ahead(self, after: Key, upto: Key, rows: int) -> Key | None:
         """At least this many rows ahead, with no filter, and at most as many for each segment."""
         parts = self._segments(after, upto)
-        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             for segment in parts:
                 statement, parameters = self._queries.statement("stride", segment)
                 if row := connection.execute(statement, {**parameters, OFFSET: rows}).first():
                     return tuple(map(canonical, row[1:]))
         return None
 
-    def _fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> "RowSlice":
+    def _fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> RowSlice:
         size = self._rows_that_fit(after, upto, size)
         if self._group:
             last = self._seek(after, upto, size).key
@@ -170,7 +164,7 @@ class RowsLevel(Level):
         if widths.measured is None:
             return min(size, max(1, MAX_PAGE_BYTES // max(1, widths.declared)))
         rows, room, parts = 0, MAX_PAGE_BYTES, self._segments(after, upto)
-        with self._tables.reading(self._db) as connection:
+        with self._tables.reading(self.db) as connection:
             for segment in parts:
                 limit = {LIMIT: size - rows}
                 statement, parameters = self._queries.statement("total_size", segment)
@@ -184,7 +178,7 @@ class RowsLevel(Level):
                     break
         return size
 
-    def fetch_one(self, key: Key) -> "RowSlice":
+    def fetch_one(self, key: Key) -> RowSlice:
         found = self._read([equal_to(key)], 1, None)
         if not found.items:
             statement, parameters = self._queries.statement("unfiltered", equal_to(key))
@@ -198,7 +192,7 @@ class RowsLevel(Level):
 
     def _read(
         self, parts: list[Segment], limit: int | None, txn: BatchTransaction | None
-    ) -> "RowSlice":
+    ) -> RowSlice:
         found = RowSlice(self, self._queries.item_places, bool(self._group))
         found.is_locked = self._locks(txn)
         with self._executor(txn) as execute:
@@ -238,18 +232,18 @@ class RowsLevel(Level):
     @contextmanager
     def _executor(self, txn: BatchTransaction | None) -> Iterator[Execute]:
         if txn is not None and self.reads_in(txn):
-            if not txn.writes_to(self._db):
+            if not txn.writes_to(self.db):
                 raise UsageError(
                     "lock=True holds rows until the batch commits, so the job must write to the "
                     f"database of {self._source.table_names}. Remove lock= or writes_to=."
                 )
             with explaining_mistakes():
                 if self.layout.has_objects:
-                    yield txn.session_on(self._db).execute
+                    yield txn.session_on(self.db).execute
                 else:
-                    yield txn.connection_on(self._db).execute
+                    yield txn.connection_on(self.db).execute
             return
-        with self._tables.reading(self._db) as connection:
+        with self._tables.reading(self.db) as connection:
             if self.layout.has_objects:
                 from sqlalchemy.orm import Session
 
@@ -274,15 +268,15 @@ class RowsLevel(Level):
         items = records(layout.record_type, shown)
         return items, rows if hidden else items
 
-    def keys(self, after: Key, upto: Key, size: int) -> "RowSlice":
+    def keys(self, after: Key, upto: Key, size: int) -> RowSlice:
         return self._first_found(after, upto, partial(self._keys, size=size))
 
-    def _keys(self, after: Key, upto: Key, size: int) -> "RowSlice":
+    def _keys(self, after: Key, upto: Key, size: int) -> RowSlice:
         # Groups are ranked before LIMIT applies, so they need a near bound.
         last = self._seek(after, upto, size + 1).key if self._group else None
         parts = self._segments(after, last or upto)
         found = RowSlice(self, self._queries.trailing_places, bool(self._group))
-        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             for segment in parts:
                 statement, parameters = self._queries.statement("keys", segment)
                 parameters[LIMIT] = size + 1 - len(found.items)
@@ -310,7 +304,7 @@ class RowsLevel(Level):
 
     def _seek(self, after: Key, upto: Key, rows: int) -> Reach:
         passed, parts = 0, self._segments(after, upto)
-        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             for segment in parts:
                 statement, parameters = self._queries.statement("seek", segment)
                 ahead = max(0, rows - passed - 1)
@@ -324,7 +318,7 @@ class RowsLevel(Level):
         """Have the database look the query over, without reading a row."""
         where = self._source.where
         select = self.layout.select if where is None else self.layout.select.where(where)
-        with self._tables.reading(self._db) as connection:
+        with self._tables.reading(self.db) as connection:
             connection.execute(select.limit(0)).close()
 
     def indexing(self) -> tuple[str | None, str | None]:
@@ -346,7 +340,7 @@ class RowsLevel(Level):
         keys = layout.bare.add_columns(*queries.readers(self._queries.keys))
         listed = (keys if where is None else keys.where(where)).subquery()
         first, count = listed.c.fanfold_key_0, sa.func.count()
-        with self._tables.reading_keys(self._db, self._queries.keys) as connection:
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             total = connection.execute(sa.select(count).select_from(listed)).scalar_one()
             shared = sa.select(first, count).group_by(first).having(count > 1)
             top = shared.order_by(count.desc()).limit(5)
@@ -359,50 +353,3 @@ class RowsLevel(Level):
             tuple((describe_key(columns, (canonical(value),)), rows) for value, rows in heaviest),
             advice,
         )
-
-
-class RowSlice(Slice):
-    """Keys come from the rows as they were read, whatever the handler does to its objects."""
-
-    def __init__(self, level: RowsLevel, places: dict[str, int], grouped: bool) -> None:
-        super().__init__(level.frame, [], ended=False)
-        self._layout: Layout = level.layout
-        self._db, self._filter = level.db, level.filter
-        self._places = places
-        self._unit_places = [places[name] for name in level.frame.columns[: level.unit_length]]
-        self._rows: list[Any] = []
-        self.group_ends = [] if grouped else None
-        self.is_locked = False
-
-    def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
-        """Add a segment. No group spans two."""
-        if self.group_ends is not None:
-            counts = range(len(self._rows) + 1, len(self._rows) + len(rows) + 1)
-            end_by_rank = dict(zip(map(itemgetter(-1), rows), counts, strict=True))
-            self.group_ends = [*self.group_ends, *end_by_rank.values()]
-        self.items += items
-        self._rows += rows
-
-    def shorten(self, size: int) -> None:
-        if self.group_ends and len(self.items) > size:
-            self.group_ends = [*(end for end in self.group_ends if end < size), size]
-        del self.items[size:], self._rows[size:]
-
-    def key(self, index: int) -> Key:
-        row = self._rows[index]
-        return tuple(canonical(row[place]) for place in self._unit_places)
-
-    def identity(self, index: int) -> str:
-        row = self._rows[index]
-        key = [canonical(row[self._places[name]]) for name in self._layout.unique]
-        return f"{self.frame.source}{codec.dumps(key)}"
-
-    def snapshot(self, part: slice) -> RowsSnapshot:
-        source = self._db, self._layout, self.frame, self._filter
-        read = self.items[part], self._rows[part], self._places
-        return RowsSnapshot(*source, *read, self.is_locked, unit_length=len(self._unit_places))
-
-    def where(self, count: int) -> sa.ColumnElement[bool]:
-        rows, names = self._rows[:count], self._layout.matched
-        values = {name: list(map(itemgetter(self._places[name]), rows)) for name in names}
-        return matching(self._layout, self._filter, values)

@@ -1,0 +1,65 @@
+"""The rows of one read, with their keys."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from fanfold_shared.model import codec
+from fanfold_shared.sources.positions import Key
+from fanfold_shared.sources.protocol import Slice
+from fanfold_shared.sources.sql.columns import canonical
+from fanfold_shared.sources.sql.layout import Layout
+from fanfold_shared.sources.sql.matching import matching
+from fanfold_shared.sources.sql.snapshot import RowsSnapshot
+
+if TYPE_CHECKING:
+    from fanfold_shared.sources.sql.rows import RowsLevel
+
+
+class RowSlice(Slice):
+    """Keys come from the rows as they were read, whatever the handler does to its objects."""
+
+    def __init__(self, level: "RowsLevel", places: dict[str, int], grouped: bool) -> None:
+        super().__init__(level.frame, [], ended=False)
+        self._layout: Layout = level.layout
+        self._db, self._filter = level.db, level.filter
+        self._places = places
+        self._unit_places = [places[name] for name in level.frame.columns[: level.unit_length]]
+        self._rows: list[Any] = []
+        self.group_ends = [] if grouped else None
+        self.is_locked = False
+
+    def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
+        """Add a segment. No group spans two."""
+        if self.group_ends is not None:
+            counts = range(len(self._rows) + 1, len(self._rows) + len(rows) + 1)
+            end_by_rank = dict(zip(map(itemgetter(-1), rows), counts, strict=True))
+            self.group_ends = [*self.group_ends, *end_by_rank.values()]
+        self.items += items
+        self._rows += rows
+
+    def shorten(self, size: int) -> None:
+        if self.group_ends and len(self.items) > size:
+            self.group_ends = [*(end for end in self.group_ends if end < size), size]
+        del self.items[size:], self._rows[size:]
+
+    def key(self, index: int) -> Key:
+        row = self._rows[index]
+        return tuple(canonical(row[place]) for place in self._unit_places)
+
+    def identity(self, index: int) -> str:
+        row = self._rows[index]
+        key = [canonical(row[self._places[name]]) for name in self._layout.unique]
+        return f"{self.frame.source}{codec.dumps(key)}"
+
+    def snapshot(self, part: slice) -> RowsSnapshot:
+        source = self._db, self._layout, self.frame, self._filter
+        read = self.items[part], self._rows[part], self._places
+        return RowsSnapshot(*source, *read, self.is_locked, unit_length=len(self._unit_places))
+
+    def where(self, count: int) -> sa.ColumnElement[bool]:
+        rows, names = self._rows[:count], self._layout.matched
+        values = {name: list(map(itemgetter(self._places[name]), rows)) for name in names}
+        return matching(self._layout, self._filter, values)
