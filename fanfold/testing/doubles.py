@@ -69,7 +69,7 @@ class _Cutter(BatchControl):
     def _cutting(self, units: Iterator[Any]) -> Iterator[Any]:
         for count, unit in enumerate(units, 1):
             if count == _CUT_AFTER:
-                self.cut()
+                self.cut_short()
             yield unit
 
 

@@ -19,7 +19,7 @@ def read_with_cut(control, units, at):
     for unit in units:
         seen.append(unit)
         if len(seen) == at:
-            control.cut()
+            control.cut_short()
     return seen
 
 
@@ -44,7 +44,7 @@ def test_a_cut_pass_seals_the_batch_at_what_it_yielded():
 def test_a_batch_yields_at_least_one_row():
     control = control_of(10)
     rows = iter(control.for_handler)
-    control.cut()
+    control.cut_short()
     assert list(rows) == [0]
 
 
@@ -59,7 +59,7 @@ def test_len_in_mid_pass_seals_it_too():
     control = control_of(10)
     rows = iter(control.for_handler)
     assert (next(rows), len(control.for_handler)) == (0, 10)
-    control.cut()
+    control.cut_short()
     assert list(rows) == list(range(1, 10))
 
 
@@ -96,7 +96,7 @@ def test_a_cut_from_another_thread_agrees_with_what_was_read():
         for _ in range(200):
             control = control_of(20_000)
             rows = iter(control.for_handler)
-            cutter = threading.Thread(target=control.cut)
+            cutter = threading.Thread(target=control.cut_short)
             seen = 0
             for _ in rows:
                 seen += 1

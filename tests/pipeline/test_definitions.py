@@ -6,7 +6,7 @@ import sys
 import pytest
 from pydantic import BaseModel
 
-from fanfold import App, Every, Range, Retry, UsageError
+from fanfold import App, Every, Range, UsageError
 
 
 class Needs(BaseModel):
@@ -65,11 +65,6 @@ def test_params_have_a_limit(new_database, make_app):
     app.job(name="big", params=Needs)(lambda ctx: None)
     with pytest.raises(UsageError, match="the limit is 262,144"):
         app.trigger("big", {"text": "x" * 300_000})
-
-
-def test_backoff_has_a_ceiling():
-    delays = [Retry(backoff=2).delay_after(attempt) for attempt in (1, 2, 3, 5_000)]
-    assert delays == [2, 4, 8, 600]
 
 
 def test_defining_an_app_opens_nothing(tmp_path):

@@ -76,3 +76,8 @@ def test_a_search_ends_once_the_row_in_hand_has_worked():
 )
 def test_the_wait_before_a_rows_next_attempt(backoff, attempts, seconds):
     assert failure.retry_in(BAD, attempts, Retry(attempts=50, backoff=backoff)) == seconds
+
+
+def test_backoff_has_a_ceiling():
+    delays = [Retry(backoff=2).delay_after(attempt) for attempt in (1, 2, 3, 5_000)]
+    assert delays == [2, 4, 8, 600]

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from fanfold import Broadcast, Range, Rows, UsageError
+from fanfold import Broadcast, Range, Retry, Rows, UsageError
 from fanfold_shared.store.work import control
 from fanfold_workers.shard_loop import ShardLoop
 from tests.pipeline import bank
@@ -133,6 +133,24 @@ def test_a_request_to_share_that_comes_between_batches_is_heard(app, monkeypatch
 
     start_fleet(app, threads=4)
     assert app.trigger("accrue").wait(20).state == "succeeded"
+
+
+@on_postgres
+def test_a_split_that_cannot_be_worked_out_costs_the_shard_nothing(app, monkeypatch):
+    has_failed = threading.Event()
+
+    def fail(*arguments):
+        has_failed.set()
+        raise OSError
+
+    monkeypatch.setattr("fanfold_workers.splitting._pieces", fail)
+
+    @app.job(over=Range(0, 400), retry=Retry(attempts=1))
+    def slow_start(batch, ctx):
+        for n in batch:
+            assert n or has_failed.wait(30)
+
+    assert app.run("slow_start", threads=2).items_done == 400
 
 
 @on_postgres

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from fanfold import Range
+from fanfold import Range, UsageError
 from fanfold_shared.sources import Walk
 from fanfold_shared.sources.positions import Frame
 from fanfold_shared.sources.protocol import Level, Slice, Source
@@ -21,7 +21,8 @@ class Files(Source):
         return "Files"
 
     def open(self, site, frame):
-        return FilesLevel(self.folder, frame or Frame("Files", ("name",), None))
+        last = max((file.name for file in self.folder.iterdir()), default="")
+        return FilesLevel(self.folder, frame or Frame("Files", ("name",), end=last))
 
 
 class FilesLevel(Level):
@@ -32,7 +33,7 @@ class FilesLevel(Level):
         files = [
             file
             for file in sorted(self.folder.iterdir())
-            if after < (file.name,) and (not upto or (file.name,) <= upto)
+            if after < (file.name,) and (file.name,) <= (upto or (self.frame.end,))
         ]
         return FilesSlice(self.frame, files[:size], ended=len(files) <= size)
 
@@ -61,6 +62,15 @@ def test_it_is_counted_cut_and_nested(files):
         done = world.run_at_random(source.then(lambda _: Range(0, 3)), random.Random(seed))
         assert sorted(done) == [((file,), n) for file in files for n in range(3)]
     assert world.run(Range(0, 2).then(lambda _: source), rows=7) == files * 2
+
+
+def test_items_that_cannot_be_told_apart_get_no_shared_idempotency_key(files):
+    world = World()
+    page = world.read(Walk(Files(files[0].parent), world))
+    page._slice.key = lambda index: (index,)
+    page.items[1] = page.items[0]
+    with pytest.raises(UsageError, match="very same object"):
+        page.identity(page.items[0])
 
 
 @pytest.mark.parametrize("kind", ["sqlite"])

@@ -273,7 +273,7 @@ class Attempt:
         error = TimeoutError(f"The handler took longer than its timeout of {timeout:g} s.")
         error.add_note(f"It was at:\n{self.stack()}")
         self.transaction.revoke()
-        self.batch.cut()
+        self.batch.cut_short()
         return self._failed(error)
 
     def sample_pace(self) -> None:

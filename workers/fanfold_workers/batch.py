@@ -76,8 +76,9 @@ class Batch(Sequence[Any]):
         self._was_read = True
         with self._lock:
             if not self._sealed_at and self._pass_began is None:
-                # Each entry of the gate lets one unit through, so emptying it ends the pass.
-                # No Python runs for a row, and so no other thread runs between entry and unit.
+                # The gate is a list with one entry for each unit, and the pass takes a unit for
+                # each entry. So another thread ends the pass by emptying the list. All of this
+                # runs in C under the GIL, so no thread can come between an entry and its unit.
                 self._gate = [self._unread] * self._limit
                 self._pass_began = time.monotonic()
                 self._is_left_open = True
@@ -148,11 +149,11 @@ class BatchControl:
         batch = self.for_handler
         return batch._rows_in(max(batch._units_read(), 1)) if self.began else self.rows
 
-    def cut(self) -> None:
+    def cut_short(self) -> None:
         """End the pass under way, if there is one, with the unit in hand."""
         batch = self.for_handler
         with batch._lock:
             if self.began:
-                del batch._gate[1:]
+                del batch._gate[1:]  # the first entry stays, so that every batch yields a row
                 batch._limit = max(batch._units_read(), 1)
                 batch._is_cut = True

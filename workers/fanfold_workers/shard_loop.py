@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
+from fanfold_shared.db.database import Database
 from fanfold_shared.model import limits
 from fanfold_shared.model.error_text import summary_of
 from fanfold_shared.runtime.consumer import about
@@ -66,13 +67,14 @@ class ShardLoop:
         self._leaving = threading.Event()
         self._woken = threading.Event()
         self._assignment = Assignment.of(node, run, claim, estimates.effects, self._stopping.is_set)
-        claim.progress, self._receipt, *_ = recover_receipt(node, claim)
+        self._receipt: Database | None = None
         rate = claim.row.kind == "work" and self._allowance.rate
         self._throttle = Throttle(node.store, estimates, rate, self._leaving) if rate else None
 
     def run(self) -> Claim | None:
         """Work until the shard is finished or given up. Returns the next one, if it took one."""
         node, claim = self._node, self.claim
+        self._take_in(recover_receipt(node, claim))
         allowed = allowance.canary_rows_left(node.store, claim)
         last_row = math.inf if allowed is None else claim.progress.done + allowed
         while not self._leaving.is_set() and claim.progress.done < last_row:
@@ -136,13 +138,16 @@ class ShardLoop:
                 shards.begin_trial(self._node.store, claim)
             self.attempt = attempt = Attempt(self._assignment, claim, self._receipt, offer)
             outcome = self._watch_over(attempt)
-        claim.progress, self._receipt = outcome.progress, outcome.receipt
+        self._take_in(outcome)
         claim.has_survived_trial |= bool(is_suspect and attempt.batch and not offer.verdict)
-        self._take_in_split()
+        self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:
             taken = attempt.batch.rows_taken() if attempt.batch else 0
             throttle.after_batch(taken, outcome.unbooked_rows)
         return outcome
+
+    def _take_in(self, outcome: Outcome) -> None:
+        self.claim.progress, self._receipt = outcome.progress, outcome.receipt
 
     def _watch_over(self, attempt: Attempt) -> Outcome:
         """Cut the batch when its time is up, split the shard when asked, and enforce `timeout`."""
@@ -164,7 +169,7 @@ class ShardLoop:
             if began := batch.began:
                 left = sizing.BATCH_SECONDS - min(time.monotonic() - began, attempt.busy_for())
                 if left <= 0 or self._leaving.is_set():
-                    batch.cut()
+                    batch.cut_short()
                 wait = min(wait, max(left, 0.01))
             if attempt.busy_for() > timeout and (outcome := attempt.revoke(timeout)):
                 self._handler_thread.dismiss()

@@ -4,8 +4,11 @@ No row is lost or repeated. The batch is cut first, so the handler gets no row p
 one fenced transaction ends the shard at the cut and makes shards of everything after it.
 """
 
+import logging
 from typing import NamedTuple
 
+from fanfold_shared.model.error_text import in_words
+from fanfold_shared.runtime.consumer import about
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.sources import Position, Walk
 from fanfold_shared.store.work import settle, shards
@@ -13,6 +16,7 @@ from fanfold_shared.store.work.shards import Child, Claim
 from fanfold_workers import sizing
 from fanfold_workers.batch import BatchControl
 
+log = logging.getLogger("fanfold")
 _MOST_ROWS_COUNTED = 30_000
 
 
@@ -52,19 +56,24 @@ def give_away(
     is_size_exact: bool,
 ) -> Split | None:
     """`claim` is a copy, with the progress from before the batch."""
-    batch.cut()
+    batch.cut_short()
     page, rows_left = batch.page, max(spare_rows(claim, batch, is_size_exact), 1)
     at = page.position(batch.rows)
     if at == claim.upto or (page.is_last and batch.rows == len(page.items)):
         return None
-    if len(page.items) >= claim.rows_left and not (page.is_last or is_size_exact):
-        # The plan's estimate was too low.
-        counted = walk.cut(at, claim.upto, _MOST_ROWS_COUNTED, 1)
-        rows_left = max(sum(piece.rows for piece in counted), 1)
+    # If the page alone is as large as the rest was thought to be, the plan's estimate was too low.
+    must_count = len(page.items) >= claim.rows_left and not (page.is_last or is_size_exact)
     idle, row_seconds, round_trip = request
-    threads = node.store.fleet().threads(claim.work_lane)
-    waves = sizing.waves(rows_left, row_seconds, idle, threads, round_trip)
-    children = _pieces(walk, at, claim.upto, rows_left, waves)
+    try:
+        if must_count:
+            counted = walk.cut(at, claim.upto, _MOST_ROWS_COUNTED, 1)
+            rows_left = max(sum(piece.rows for piece in counted), 1)
+        threads = node.store.fleet().threads(claim.work_lane)
+        waves = sizing.waves(rows_left, row_seconds, idle, threads, round_trip)
+        children = _pieces(walk, at, claim.upto, rows_left, waves)
+    except Exception as error:  # nothing is written yet, so the shard just goes on whole
+        log.info("Could not split the shard: %s", in_words(error), extra=about(claim))
+        return None
     split = Split(at, claim.progress.done + batch.rows)
     with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
         shards.split(change, claim, split.upto, split.size, children, "split", row_seconds)

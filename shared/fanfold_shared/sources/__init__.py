@@ -1,6 +1,6 @@
 """What a job runs over, and the walk that reads it and cuts it into shards.
 
-protocol.py says what a kind of source provides, and integers.py and sql/ are the kinds there are.
+protocol.py says what a kind of source provides, and integers.py is a short example.
 contract.py is the other side: what planners and workers get from a walk.
 """
 

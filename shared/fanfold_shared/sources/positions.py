@@ -1,6 +1,7 @@
 """A position is a path with one step for each level: a key, and the frame that explains it.
 
-A shorter path, or a prefix of a key, lies past everything under it.
+A shorter path, or a prefix of a key, lies past everything under it. So `account 7` comes after
+`account 7, order 123`, and stands for the end of that account.
 """
 
 from collections.abc import Sequence

@@ -67,7 +67,10 @@ class Slice(ABC):
         """The key of the unit that holds this item, whatever the handler does to the item."""
 
     def identity(self, index: int) -> str:
-        """Text that names the item in any run, for idempotency keys."""
+        """Text that names the item in any run, for idempotency keys.
+
+        Items that differ in it must be different objects, which equal short strings are not.
+        """
         return f"{self.frame.source}{codec.dumps(list(self.key(index)))}"
 
     def label(self, index: int) -> str:
@@ -87,7 +90,7 @@ class Slice(ABC):
 
 
 class Level(ABC):
-    """A source's items under one parent. `keys` and `seek` are worth overriding for speed."""
+    """A source's items under one parent."""
 
     frame: Frame
     unit_length = 1  # how many values the key of a unit has
@@ -101,11 +104,15 @@ class Level(ABC):
         """The item with this key, if it is still there, even if it has left the filters."""
 
     def keys(self, after: Key, upto: Key, size: int) -> Slice:
-        """Up to `size` rows, good only for their keys. The last group may be incomplete."""
+        """Up to `size` rows, good only for their keys. The last group may be incomplete.
+
+        If `fetch` can fail on one item, override this so that it cannot. Planning uses it, and so
+        does setting that item aside.
+        """
         return self.fetch(after, upto, size, None)
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:
-        """Go this many rows ahead."""
+        """Go this many rows ahead. Override it if that can be done without reading them."""
         passed = 0
         while listed := (found := self.keys(after, upto, rows - passed)).items:
             passed, after = passed + len(listed), found.key(len(listed) - 1)
@@ -130,7 +137,11 @@ class Source(ABC):
 
     @abstractmethod
     def identity(self, db: str | None) -> str:
-        """Names this level alone, as it is read from that database. It is `Frame.source`."""
+        """Names this level alone, as it is read from that database. It is `Frame.source`.
+
+        It must be the same on every worker and in a retry, and goes into idempotency keys. So
+        include a table's name, but not a path that differs between machines.
+        """
 
     @abstractmethod
     def open(self, site: Site, frame: Frame | None) -> Level:

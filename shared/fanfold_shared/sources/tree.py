@@ -197,7 +197,7 @@ class TreeNode:
         source: object = self.below[0](parent.item)
         if not isinstance(source, Source):
             raise UsageError(
-                "The function given to then() must return Rows, Items or Range, "
+                "The function given to then() must return a source, such as Rows, "
                 f"not {type(source).__name__}."
             )
         if source.is_per_worker:

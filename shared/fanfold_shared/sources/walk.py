@@ -175,7 +175,16 @@ class _Page:
 
     @cached_property
     def _places(self) -> dict[int, int]:
-        return {id(item): place for place, item in enumerate(self.items)}
+        """By object, since two rows may be equal."""
+        places = {id(item): place for place, item in enumerate(self.items)}
+        if len(places) < len(self.items):
+            identity = self._slice.identity
+            if any(identity(n) != identity(places[id(item)]) for n, item in enumerate(self.items)):
+                raise UsageError(
+                    f"{self._slice.frame.source} gives the very same object for different items, "
+                    "so they cannot get keys of their own. Put each item's key in the item."
+                )
+        return places
 
     @cached_property
     def _lineage(self) -> list[str]:
