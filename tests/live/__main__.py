@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("--database", choices=KINDS, help="default: all")
     options = parser.parse_args()
     logging.getLogger("fanfold").setLevel(logging.CRITICAL)  # each refusal is logged as an error
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its database is dropped
     failures = 0
     for kind in [options.database] if options.database else KINDS:
         with (

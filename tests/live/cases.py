@@ -12,7 +12,7 @@ from sqlalchemy import orm
 
 from fanfold import App, Retry, Rows, UsageError
 from tests.live.outsider import Outsider, Write
-from tests.live.styles import STYLES
+from tests.live.styles import OFFSPRING, STYLES
 from tests.live.tables import KEYS, tables_for
 from tests.own_servers import PgBouncer
 
@@ -143,12 +143,32 @@ class Judge:
         elif style.may_be_refused and _REFUSAL in error:
             self.refusals += 1
             outsider.replay(*before)
+            for number in self._harmless_parents(case, tables):
+                style.serial(tables, before[0][number], *before)
             allowed = [before]
         else:
             raise AssertionError(f"{case} failed: {error}")
         if wrong := min((_differences(found, each) for each in allowed), key=len):
             ending = f"was refused ({error})" if error else "succeeded"
             raise WrongResult("\n  ".join([f"{case} {ending} after {outsider.made}:", *wrong[:4]]))
+
+    def _harmless_parents(self, case, tables):
+        """The accounts whose new rows lie past the source's end, where the run cannot meet them.
+
+        Such a key looks like a rising one, so its batch may commit before a later one is refused.
+        A UUID is plainly random, and gets no such excuse.
+        """
+        if case.key == "uuid" or not case.style.startswith("insert"):
+            return []
+        accounts, old = tables.accounts, tables.accounts.alias()
+        key = accounts.primary_key.columns[0]
+        end = sa.select(sa.func.max(old.c[key.name])).where(old.c.number < OFFSPRING)
+        end = end.where(old.c.state == "due") if case.has_where else end
+        is_new = accounts.c.number.between(OFFSPRING, 2 * OFFSPRING)
+        query = sa.select(accounts.c.number).where(is_new, key > end.scalar_subquery())
+        step = OFFSPRING + (case.style == "insert for another parent")
+        with self._engine.connect() as db:
+            return [number - step for number in db.scalars(query)]
 
     def _run(self, case, tables, outsider):
         """Returns the error, if there is one."""
