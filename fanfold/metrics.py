@@ -1,7 +1,7 @@
-"""Prometheus metrics, read from the tables, so that any one process reports the whole fleet.
+"""Prometheus metrics. They are read from the tables, so one process reports the whole fleet.
 
-All are gauges: a counter read from tables would fall when retention deletes. The only labels are
-names from the app's code, and states.
+All are gauges, since a counter read from the tables would fall when old runs are deleted. Labels
+hold only states and the names of jobs, queues and roles, which keeps the number of series small.
 """
 
 from collections import Counter

@@ -13,14 +13,16 @@ from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import jobs, runs
 
-# Threads are asked for so that each has this much to do. For less, starting a replica does not pay.
+# Ask for one thread for each 10 s of remaining work. For less work than that, starting a replica
+# does not pay.
 SECONDS_PER_THREAD = 10.0
 
 
 def replicas(store: Store, queue: str | None = None, threads_per_replica: int | None = None) -> int:
-    """For one queue, or for all. Raises if the database is down, since 0 would stop the fleet.
+    """How many workers one queue can use, or all queues together.
 
-    `threads_per_replica` is by default that of the live workers.
+    `threads_per_replica` defaults to that of the live workers. If the database is down this raises,
+    since an answer of 0 would make an autoscaler stop the fleet.
     """
     if threads_per_replica is not None and threads_per_replica < 1:
         raise UsageError(f"A replica has at least one thread, not {threads_per_replica}.")
@@ -66,7 +68,7 @@ def _threads_for(progress: Progress) -> int:
 
 
 def _for_waiting_runs(seen: Snapshot, queue: str | None) -> int:
-    """One for each run that is due, and that `max_runs` would let start."""
+    """One thread for each run that is due, and that `max_runs` would let start."""
     due: Counter[int] = Counter()
     going: Counter[int] = Counter()
     for group in seen.live_runs:

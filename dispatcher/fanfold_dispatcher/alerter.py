@@ -1,4 +1,4 @@
-"""Delivers alerts to the app's hooks and its webhook: at least once each, and not in floods."""
+"""Delivers alerts to the log, the app's hooks and its webhook, at least once each."""
 
 import html
 import logging
@@ -19,12 +19,12 @@ from fanfold_shared.store.work import stalls
 
 log = logging.getLogger("fanfold")
 _PASS_SECONDS = 2.0
-_STALL_CHECKS = 10  # in each stall_seconds
-_ATTEMPTS = 20  # which span about two hours
+_STALL_CHECKS = 10  # how many times to look for stalled runs in each `stall_seconds`
+_ATTEMPTS = 20  # with the backoff, the last attempt comes after about two hours
 _LONGEST_RETRY_SECONDS = 600
 _WEBHOOK_SECONDS = 10
 _RECEIVER_SECONDS = 30
-_CROWD = 10  # this many of one kind at once go out as one
+_CROWD = 10  # more alerts of one kind than this, due together, are sent as one
 
 Receiver = Callable[[Alert], object]
 
@@ -43,6 +43,7 @@ class Alerter:
         self._check_stalls_at = 0.0
 
     def one_pass(self) -> float:
+        """Raise alerts for stalled runs and send what is due. Return the seconds until the next."""
         stall_seconds = self._deployment.settings.stall_seconds
         if time.monotonic() >= self._check_stalls_at:
             self._check_stalls_at = time.monotonic() + stall_seconds / _STALL_CHECKS
@@ -60,6 +61,7 @@ class Alerter:
         return _PASS_SECONDS
 
     def _take(self, rows: list[alerts.DueAlert]) -> Delivery | None:
+        """Claim the alerts and merge them into one. None if another process claimed them first."""
         first = rows[0]
         repeats = sum(row.repeats + 1 for row in rows) - 1
         retry_in = min(2.0**first.attempts, _LONGEST_RETRY_SECONDS)
@@ -74,7 +76,7 @@ class Alerter:
         return Delivery(first, alert, list(first.reached or ()))
 
     def _deliver(self, deliveries: list[Delivery]) -> None:
-        """Each receiver gets a thread, so that one that hangs silences no other."""
+        """Call each receiver on its own thread, so that one that hangs does not block the rest."""
         receivers = self._receivers()
         calls = {
             in_background(partial(_tell, name, receive, deliveries), "alert"): name

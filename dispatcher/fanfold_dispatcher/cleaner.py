@@ -13,7 +13,7 @@ log = logging.getLogger("fanfold")
 _DAY_SECONDS = 86_400
 _IDLE_SECONDS = 600.0
 _SHORTEST_REST = 0.1
-_REST_PER_SECOND_OF_WORK = 4  # so that a backlog leaves the database to live runs
+_REST_PER_SECOND_OF_WORK = 4  # cleaning takes at most a fifth of the time, to spare live runs
 
 
 class Cleaner:
@@ -24,7 +24,7 @@ class Cleaner:
         self._next_at = 0.0
 
     def one_pass(self) -> float:
-        """Returns the seconds until the next is needed. One that comes sooner does nothing."""
+        """Clean if it is time to, and return the seconds until the next pass is due."""
         began = time.monotonic()
         if began >= self._next_at:
             if self.clean_some():
@@ -35,7 +35,7 @@ class Cleaner:
         return max(self._next_at - time.monotonic(), 0)
 
     def clean_some(self) -> bool:
-        """One batch of each kind. False if there was nothing to do."""
+        """Delete one batch each of old alerts, shards, items and runs. False if none was old."""
         store = self._store
         cutoff = max(store.now() - self._kept_seconds, 0)
         count = retention.delete_alerts(store, cutoff) + retention.mark(store, cutoff)
@@ -53,7 +53,7 @@ class Cleaner:
     def _delete_receipts(
         self, runs: list[retention.OldRun], shards: list[retention.OldShard]
     ) -> bool:
-        # A shard that spans parents may have left one in each of their databases.
+        # A shard that covers several parents may have left a receipt in each parent's database.
         others = {self._databases[name] for name in self._databases.names} - {self._databases.own}
         try:
             for database in others:

@@ -39,7 +39,8 @@ def before_any_command(
 
 
 def main() -> None:
-    gc.freeze()  # walking the imported modules again at exit would add a tenth of a second
+    # Without this, the garbage collection at exit scans every imported module, which takes 0.1 s.
+    gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:

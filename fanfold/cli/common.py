@@ -23,12 +23,13 @@ MOST_THREADS = 1024
 
 output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-# Also the marks that break lines or reverse text, and lone surrogates, which cannot be printed.
+# Control characters, Unicode's line separators and right-to-left marks, and lone surrogates, which
+# cannot be printed.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def plain(text: object) -> str:
-    """One line in which terminal escapes, line breaks and other controls show, and do not act."""
+    """The text on one line, with control characters escaped so that a terminal cannot obey them."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
@@ -58,7 +59,10 @@ def load_app(path: str | None) -> App:
 
 
 def load_app_or_tables(path: str | None) -> App:
-    """For commands that need only the database, and so work without the jobs' code."""
+    """Load the app if one is named, or else an empty app that only knows the database.
+
+    Commands that only read or change Fanfold's tables then work without the jobs' code.
+    """
     if path:
         return load_app(path)
     app = App()

@@ -1,4 +1,7 @@
-"""The work of `fanfold reconcile`: a job made for one run, and its report."""
+"""Carries out `fanfold reconcile`: defines a job for one run, runs it and prints the report.
+
+It is apart from the command's options so that other commands need not import it.
+"""
 
 import logging
 import math
@@ -32,7 +35,7 @@ from fanfold_shared.store import reconciling
 from fanfold_shared.store.work import control
 
 JOB_NAME = "reconcile"
-_TIMEOUT = timedelta(days=1)  # copying a side is one call
+_TIMEOUT = timedelta(days=1)  # one handler call copies a whole side
 OUTAGE_SECONDS = 30.0
 _SHOWN = 10
 _LOOK_SECONDS = 0.5
@@ -55,7 +58,7 @@ def compare(
         app = stack.enter_context(closing(_app(app_path, urls, stack)))
         named = [app.deployment.databases[side.db] for side in sides if isinstance(side, Side)]
         servers = _Servers([database for database in named if not database.is_sqlite])
-        # Under a shared name, this process would take up another command's run as its own.
+        # The job's name is unique, or this process would adopt the run of another `reconcile`.
         name = reconciling.one_off_name()
         job = reconcile(app, name, left=sides[0], right=sides[1], timeout=_TIMEOUT, **options)
         run_id = _run(app, job, threads, servers)
@@ -75,7 +78,7 @@ def compare(
 
 @contextmanager
 def _no_verdict_on_a_crash() -> Iterator[None]:
-    """Python exits with 1 after a traceback, and here that means "they differ"."""
+    """Exit with 2 after a crash. Python's own status, 1, would mean "the sides differ"."""
     try:
         yield
     except Exception as error:
@@ -93,6 +96,7 @@ def side_of(
     spelling: dict[str, Any],
     **options: Any,
 ) -> Side | CsvFile:
+    """Parse a side given as URL#table, NAME#table or a path. A URL is also added to `urls`."""
     database, mark, table = text.rpartition("#")
     if "://" in text and not (mark and table and "@" not in table):
         raise UsageError(f"The {name} side names no table. Write it as URL#table.")
@@ -109,6 +113,7 @@ def side_of(
 def without_footers(
     sides: list[Side | CsvFile], shared: int, own: list[int]
 ) -> list[Side | CsvFile]:
+    """Apply --skip-footer (`shared`) or the left and right options (`own`) to the CSV sides."""
     if shared and (any(own) or all(isinstance(side, CsvFile) for side in sides)):
         raise UsageError(
             "--skip-footer does not say which file has the footer, and would drop rows of one that "
@@ -135,7 +140,10 @@ def _app(path: str | None, urls: dict[str, Any], stack: ExitStack) -> App:
 
 
 class _Servers:
-    """A fleet waits for a database that is down. A command has to end, and say so."""
+    """Fails the command if a side's database is down for `OUTAGE_SECONDS`.
+
+    Workers wait for a database for ever, so without this check the command would hang.
+    """
 
     def __init__(self, databases: list[Database]) -> None:
         self._databases = databases
@@ -154,7 +162,8 @@ class _Servers:
 
 
 def _run(app: App, job: Job, threads: int, servers: _Servers) -> int:
-    logging.getLogger("fanfold").setLevel(logging.CRITICAL)  # a failure is told once, at the end
+    # The command prints the run's error once at the end, so the log need not repeat it.
+    logging.getLogger("fanfold").setLevel(logging.CRITICAL)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         bar = progress.add_task("Reading the sides", total=PARTS)
         look_at, started = 0.0, None

@@ -18,10 +18,12 @@ from fanfold_shared.store.work import control
 
 _READ_SECONDS = 0.2
 _STILL_SECONDS = 2.0  # after this long without progress, the reason is looked for
-_LINE_SECONDS = 10.0  # between the lines that stand for the bar where there is no terminal
+_LINE_SECONDS = 10.0  # how often progress is printed when there is no terminal for a bar
 
 
 class Bar:
+    """A run's progress bar, with the reasons why the run is not moving, if it is not."""
+
     def __init__(self, store: Store, job: str) -> None:
         self._store = store
         self._job = job
@@ -60,7 +62,8 @@ class Bar:
         total = totals.done + totals.failed + totals.left
         count = f"{totals.done:,} of about {total:,}" if total else "planning"
         count += f", {totals.failed:,} failed" if totals.failed else ""
-        # More may yet be planned, and a bar that has once been full stops its clock.
+        # Rich stops a bar's clock once it is full, but more rows may yet be planned. The extra 0.5
+        # keeps the bar from ever filling.
         self._progress.update(
             self._task, completed=totals.done + totals.failed, total=total + 0.5, count=count
         )
@@ -85,7 +88,7 @@ class Bar:
 
 
 def print_summary(store: Store, run: Run, app: str | None) -> None:
-    """`app` is the app's path, for the commands that it suggests."""
+    """Print the run's outcome and what to do next. `app` is the --app to show in commands."""
     row = control.find(store, run.id)
     state = run.state if row.ended_at else f"is {run.state}"
     took = f" in {row.ended_at - row.started_at:.1f} s" if row.ended_at and row.started_at else ""

@@ -58,7 +58,7 @@ class _TextFormatter(_JsonFormatter):
         fields = "".join(f" {name}={entry[name]}" for name in _FIELDS if name in entry)
         head = "{time} {level:7} {logger}[{pid}] {message}".format_map(entry) + fields
         trace = entry["traceback"].split("\n") if "traceback" in entry else []
-        # Indented, so that no line of an error can pass for a record.
+        # A traceback is indented, so that none of its lines looks like a log record.
         return "\n    ".join(map(plain, (head, *trace)))
 
 
@@ -66,7 +66,7 @@ class _ConsoleHandler(logging.Handler):
     """Writes through the console that draws the progress bar, so that records go above it."""
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Fanfold's warnings about the run would only repeat the bar and the summary."""
+        """Hide Fanfold's warnings about a run, which the bar and the summary already show."""
         is_repeat = record.name.startswith("fanfold") and hasattr(record, "run")
         return not is_repeat or bool(record.exc_info) or logging.root.isEnabledFor(logging.INFO)
 
@@ -78,13 +78,14 @@ class _ConsoleHandler(logging.Handler):
 
 
 def configure(log_format: Format, level: Level, *, above_bar: bool = False) -> None:
-    """Call it before the app is imported, which may then add to it or replace it."""
+    """Set up logging. Call this before importing the app, so that the app's own setup wins."""
     handler = _ConsoleHandler() if above_bar else logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if log_format is Format.json else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     logging.captureWarnings(True)
-    # httpx names each URL, and a webhook's is a secret.
+    # httpx logs each URL that it calls, and a webhook's URL is a secret.
     for chatty in ("alembic", "httpx", "httpcore"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    # It gives a traceback for each connection that an outage broke, which Fanfold reports itself.
+    # The pool logs a traceback for each connection that an outage broke. Fanfold reports the outage
+    # itself, once.
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)

@@ -1,4 +1,7 @@
-"""Commands that show and change nothing. Each imports what it needs, to keep the rest quick."""
+"""The read-only commands: status, jobs, workers, plan and doctor.
+
+Each imports its views when it is called, so that the other commands start sooner.
+"""
 
 import json
 import time
@@ -72,7 +75,7 @@ def jobs(
 
     loaded = load_app_or_tables(app)
     store = loaded.deployment.open_store(with_broker=False)
-    # The code's own jobs are listed even before a fleet has started.
+    # Jobs that are in the code but not yet in the tables are listed too.
     code, stored = loaded.deployment.jobs, set(registry.names(store))
     most = None if as_json else _MOST_JOBS
     found = _all_pages(lambda after: status.jobs(store, search, after, _PAGE), most)
@@ -142,7 +145,7 @@ def _all_pages(read: "Callable[[Any], Page[View]]", enough: int | None = None) -
 
 def _show(view: View, draw: Callable[[View], RenderableType], as_json: bool) -> None:
     if as_json:
-        # In ASCII, so that no control character reaches a terminal.
+        # json.dumps escapes all that is not ASCII, so no control character reaches the terminal.
         print(json.dumps(to_jsonable_python(view)), flush=True)
     elif output.is_terminal:
         output.print(draw(view), soft_wrap=False)
@@ -170,7 +173,7 @@ def _watch(read: Callable[[], View], draw: Callable[[View], RenderableType], as_
 
 
 def _next_view(read: Callable[[], View]) -> View:
-    """Waits out an outage of the database, and says so once."""
+    """Read the view again after a pause. If the database is down, say so once and keep trying."""
     said = False
     while True:
         time.sleep(_WATCH_SECONDS)

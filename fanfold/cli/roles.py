@@ -26,7 +26,7 @@ LOOPBACK = "127.0.0.1"
 WEB_PORT = 8000
 MOST_PROCESSES = 256
 
-Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Consumer, for each queue.")]
+Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Threads, for each queue.")]
 Host = Annotated[str, typer.Option(help="The dashboard's. Beyond loopback, set FANFOLD_WEB_TOKEN.")]
 HealthPort = Annotated[
     int | None,
@@ -90,7 +90,8 @@ def worker(
     sizes = None if processes is None else _sizes(processes)
     parent = None
     if parent_pipe is not None:
-        # Ctrl-C reaches a child twice: from the terminal, and from its parent.
+        # A child gets Ctrl-C twice, from the terminal and from its parent, so a second signal must
+        # not end it at once.
         signals.on_every_signal(lambda number: stop.set())
         parent, health_port = Parent(parent_pipe, stop.set), None
     loaded = load_app(app)
@@ -174,6 +175,7 @@ def serve(
 
 
 def _begin(log_format: Format, log_level: Level) -> signals.Stop:
+    """Set up logging and signals, and return the flag that the first signal sets."""
     logs.configure(log_format, log_level)
     stop = signals.Stop()
     signals.on_signal(stop.set)

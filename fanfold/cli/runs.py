@@ -128,7 +128,7 @@ def cancel(run_id: RunId, app: AppOption = None) -> None:
 
 
 def _going_on(action: Callable[[Run], Run]) -> Callable[..., None]:
-    """The command for `resume` or `retry`, which differ only in how they reopen the run."""
+    """Build the `resume` or the `retry` command. They differ only in how they reopen the run."""
 
     def command(
         run_id: RunId,
@@ -163,7 +163,10 @@ def _going_on(action: Callable[[Run], Run]) -> Callable[..., None]:
 
 
 def _is_unserved(store: Store, run_id: int) -> bool:
-    """A process that has the run to itself does not count, since it may just have been killed."""
+    """Whether the run is due and no worker serves its queue.
+
+    A `fanfold run` process that still holds the run does not count: it may just have been killed.
+    """
     run = control.find(store, run_id)
     is_due = run.state in ("waiting", "running") and run.start_at <= store.now()
     return is_due and not store.fleet().threads(lanes.for_queue(run.queue))
@@ -181,7 +184,7 @@ def limit(
     run_id: RunId,
     app: AppOption = None,
     concurrency: Annotated[
-        int | None, typer.Option(min=1, max=1_000_000, help="Consumer, across the fleet.")
+        int | None, typer.Option(min=1, max=1_000_000, help="Threads, across the fleet.")
     ] = None,
     rate: Annotated[float | None, typer.Option(help="Rows a second, across the fleet.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the job's limits.")] = False,
@@ -210,6 +213,7 @@ def migrate(app: AppOption = None) -> None:
 def _do_here(
     app: App, path: str | None, job: str, do: Callable[[Callable[[int], None]], Run]
 ) -> NoReturn:
+    """Do a run in this process with a progress bar, and exit. The first signal pauses the run."""
     stop, bar, cure = signals.Stop(), Bar(app.store, job), ""
 
     def ask_to_pause() -> None:
@@ -220,7 +224,7 @@ def _do_here(
     def watch(run_id: int) -> None:
         nonlocal cure
         cure = f" Either way, `fanfold resume {run_id}` goes on."
-        # Raised here and not from the signal handler, which may be in the middle of a transaction.
+        # The signal handler only sets a flag, since it may interrupt a transaction.
         if stop.wait(0):
             raise KeyboardInterrupt(run_id)
         bar.update(run_id)
@@ -239,7 +243,8 @@ def _do_here(
 
 def _show_cursor() -> None:
     if errors.is_terminal:
-        os.write(2, b"\x1b[?25h\n")  # the console's lock may be held
+        # Not through the console: this runs in a signal handler, and its lock may be held.
+        os.write(2, b"\x1b[?25h\n")
 
 
 def _follow(store: Store, followed: Run) -> None:
@@ -266,7 +271,7 @@ def _warn_of_missing_roles(store: Store, handed_over: Run) -> None:
     if handed_over.state not in ("waiting", "running"):
         return
     faults = [reason for reason in status.why(store, handed_over.id) if reason.is_fault]
-    # These hold nothing up yet, but will.
+    # A missing worker or ticker may not hold the run up yet, but it will later.
     lane = lanes.for_queue(control.find(store, handed_over.id).queue)
     if not store.fleet().threads(lane):
         faults.append(reasons.unserved(lane))

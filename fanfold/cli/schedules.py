@@ -89,6 +89,7 @@ def _list(app: App, count: int, as_json: bool) -> None:
 
 
 def _facts(app: App, row: JobRow, now: float, count: int) -> dict[str, Any]:
+    """What `fanfold schedule --json` prints for one job. The text is made from it too."""
     own = row.definition["schedule"]
     in_code = {
         "schedule": schedules.in_words(own) if own else "none",
@@ -97,7 +98,7 @@ def _facts(app: App, row: JobRow, now: float, count: int) -> dict[str, Any]:
     try:
         problem = row.problem
         coming = job_schedule.next_firings(row, now, count, app.deployment.jobs)
-    except Exception as error:  # a user's own next_after
+    except Exception as error:  # a custom schedule's next_after may raise anything
         problem, coming = in_words(error), []
     return {
         "job": row.name,

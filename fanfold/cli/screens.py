@@ -1,4 +1,7 @@
-"""How the views look on a terminal. All text goes through `_text`, and so shows as text."""
+"""Draws the status views on a terminal.
+
+Every value goes through `_text`, so that users' text is never read as markup or escape codes.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -69,7 +72,7 @@ def _percent(run: RunSummary) -> str | None:
 
 
 def _table(title: str | None, headers: str, rows: Iterable[Sequence[object]]) -> Lines:
-    """Nothing if there are no rows. A header that starts with > is that of a number."""
+    """A table, or nothing if there are no rows. In "job|>done", the > aligns a column right."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in headers.split("|"):
         justify = header.startswith(">")

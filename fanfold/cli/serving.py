@@ -20,7 +20,11 @@ _YOUNG_OBJECTS = 250_000  # well above the rows that a process's threads hold at
 
 
 def collect_less_often() -> None:
-    """Batches make many short-lived rows, and each collection would walk the app's objects too."""
+    """Make Python's garbage collector run rarely, and skip the objects that exist already.
+
+    Batches create many short-lived rows. At the default threshold they cause constant collections,
+    and the full ones scan all of the app's objects too.
+    """
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
 
@@ -34,7 +38,10 @@ def require_database_url(app: App, role: str) -> None:
 
 
 class Service:
-    """Runs `roles`, if any, once the database answers. Raises what waiting cannot cure."""
+    """Waits for the database, then runs `roles` until it is stopped.
+
+    It waits only through outages. Any other error is raised.
+    """
 
     def __init__(self, app: App, roles: Process | Supervisor | None) -> None:
         self._app = app
@@ -60,7 +67,7 @@ class Service:
             if self._roles and not stop.wait(0):
                 stack.enter_context(self._roles)
             log.info("The %s has started in namespace %s", name, self._app.store.namespace)
-            # A signal that another thread receives is handled only when this one wakes.
+            # Python runs signal handlers only on the main thread, so that must wake regularly.
             while not stop.wait(0.2):
                 pass
             self._holdup = "It is stopping."
@@ -79,6 +86,7 @@ class Service:
 
 @contextmanager
 def dashboard(app: App, host: str, port: int, on_failure: Callable[[], None]) -> Iterator[None]:
+    """Serve the dashboard on a thread while the block runs."""
     from fanfold import web
 
     leave = threading.Event()

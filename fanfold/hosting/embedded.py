@@ -23,7 +23,8 @@ from fanfold_shared.store.work import control
 log = logging.getLogger("fanfold")
 _LOOK_SECONDS = 0.1
 
-# Given the store, the job's id and this node's, makes or finds the run to do, and returns its id.
+# Creates or finds the run to do, and returns its id. It takes the store, the job's id and this
+# node's id.
 Begin = Callable[[Store, int, str], int]
 
 
@@ -39,7 +40,8 @@ def run_here(
     process = Process(deployment, {job.name: job}, with_broker=False)
     node, store = process.node, process.node.store
     node.defines_jobs = False
-    # A checkout at hand may be older than the fleet's code, and must not change its schedule.
+    # This code may be older than the fleet's, so it does not replace the stored definition of a job
+    # that a live process has.
     is_served = any(job.name in code for code in live_code.names_by_node(store, {}).values())
     if not (is_served and registry.find(store, job.name)):
         registry.register(store, {job.name: job.definition()})
@@ -70,7 +72,8 @@ def run_here(
         try:
             _see_through(store, run_id, node.id, changed, watch)
         except KeyboardInterrupt as interrupt:
-            process.wind_down()  # first, since on SQLite the pause waits for the handlers
+            # Stop the handlers first: on SQLite, the pause needs the write lock that they hold.
+            process.wind_down()
             with suppress(UsageError):  # it has just ended
                 control.pause(store, run_id)
                 interrupt.add_note(f"Run {run_id} is paused. Go on with: fanfold resume {run_id}")
@@ -82,6 +85,7 @@ def run_here(
 def _see_through(
     store: Store, run_id: int, node: str, changed: threading.Event, watch: Callable[[int], None]
 ) -> None:
+    """Wait until the run ends or is paused. Take over it and earlier runs if nobody serves them."""
     adopt_at, has_warned = 0.0, False
     while True:
         try:

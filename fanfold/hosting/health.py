@@ -12,7 +12,7 @@ Problem = Callable[[], str | None]
 
 
 def listen(host: str, port: int, option: str) -> socket.socket:
-    """`option` is the one with which the user can choose another port."""
+    """Open a listening socket. If that fails, the error tells the user to change `option`."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)

@@ -24,7 +24,7 @@ PLANNER_THREADS = 4
 
 
 class Process:
-    """Add roles, then use it as a context manager. Roles wait for their servers, and reconnect."""
+    """The roles of one process. Add them, then enter it to start them and exit it to stop them."""
 
     def __init__(
         self,

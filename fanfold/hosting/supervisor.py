@@ -1,7 +1,7 @@
 """Keeps a number of worker processes alive, for `worker --processes`.
 
-Each child is a new interpreter, so it shares no connection with the parent. A pipe ties it to the
-parent: it reports its health there, and takes the pipe's end for the parent's death.
+Each child is a new interpreter, so it shares no connection with the parent. A child reports its
+health through a pipe, and stops when the pipe closes, since that means that the parent has died.
 """
 
 import logging
@@ -22,11 +22,13 @@ from fanfold_shared.runtime.loop import Loop
 log = logging.getLogger("fanfold")
 _LOOK_SECONDS = 0.2
 _REPORT_SECONDS = 0.5
-_SILENT_SECONDS = 30.0  # then a child is taken for frozen
-_ORPHAN_SECONDS = 3.0  # for a child to checkpoint in, once its parent is gone
+_SILENT_SECONDS = 30.0  # a child that is silent for this long is reported as frozen
+_ORPHAN_SECONDS = 3.0  # how long a child has to checkpoint once its parent is gone
 _SHORT_LIFE_SECONDS = 10.0
 _SCALE_SECONDS = 1.0
-_SCALE_DOWN_READINGS = 5  # so that a lull between two runs costs no restart
+# Scaling down takes this many low readings in a row, so that a short gap between two runs does not
+# stop children that are needed again at once.
+_SCALE_DOWN_READINGS = 5
 
 
 class Child:
@@ -120,7 +122,7 @@ class Supervisor:
                 self._children.remove(child)
                 self._back_off_after(child)
         self._shrink_to(self._size)
-        # Those that are leaving still count towards the most that the machine should hold.
+        # Children that are still shutting down count towards the maximum.
         size = min(self._size, self._sizes[-1] - len(self._leaving))
         while len(self._children) < size and time.monotonic() >= self._start_at:
             self._children.append(Child(self._command))
@@ -135,7 +137,8 @@ class Supervisor:
         now = time.monotonic()
         is_early = now - child.started_at < _SHORT_LIFE_SECONDS
         self._early_deaths = min(self._early_deaths + 1, 10) if is_early else 0
-        # One that got to work may have met a row that kills it, and finding that takes restarts.
+        # A child that died at start-up is restarted slowly. One that had started may have met a row
+        # that crashes it. Isolating that row takes several restarts, so they come quickly.
         longest = 30.0 if child.heard_at is None else 1.0
         delay = min(0.1 * (2**self._early_deaths - 1), longest)
         self._start_at = now + delay
@@ -145,7 +148,11 @@ class Supervisor:
 
 
 class Parent:
-    """A child's end of the pipe. Made before the app is imported, since that may hang."""
+    """A child's end of the pipe to the supervisor.
+
+    It is made before the app is imported, so that a child whose import hangs still exits with its
+    parent.
+    """
 
     def __init__(self, descriptor: int, stop: Callable[[], None]) -> None:
         os.set_inheritable(descriptor, False)
@@ -155,7 +162,11 @@ class Parent:
         threading.Thread(target=self._follow, name="fanfold-parent", daemon=True).start()
 
     def report(self, problem: Problem) -> None:
-        """The first goes at once, so that a death in a handler is not taken for one at start."""
+        """Start to report this process's health.
+
+        The first report is sent at once. Without it, the supervisor would take an early crash in a
+        handler for a failure to start, and would restart slowly.
+        """
         with suppress(OSError):
             self._send(problem)
         self._report = problem

@@ -1,4 +1,7 @@
-"""Brings equal keys together by their hash, where the sides share no order. Memory is bounded."""
+"""Groups rows by the hash of their key, for sides that cannot be read in the same order.
+
+A bucket that is too big for memory is split again, through temporary files.
+"""
 
 import secrets
 import tempfile
@@ -19,15 +22,18 @@ from fanfold_shared.store import reconciling
 from fanfold_shared.store.core import Store
 
 BUCKETS = 1000
-PORTION_BYTES = 6 * 2**20  # of one side, compared at a time
+PORTION_BYTES = 6 * 2**20  # the most of one side that is compared in memory at a time
 _COPY_BUFFER_BYTES = 32 * 2**20
-_BYTES_A_LINE = 100  # what Python needs beyond its text
+_BYTES_A_LINE = 100  # the memory that a line takes besides its text
 _FILE_BUCKETS = 64
 _DEEPEST = 4
 
 
 class Piece(NamedTuple):
-    """Both sides of some keys. The figures are complete once the chunks have been read."""
+    """The rows of one range or bucket, with an entry for each side in each list.
+
+    `rows` and `totals` are complete only once `chunks` has been read to its end.
+    """
 
     rows: list[int]
     totals: list[list[Decimal]]
@@ -35,6 +41,7 @@ class Piece(NamedTuple):
 
 
 def counted(plan: Plan, sides: list[Chunks]) -> Piece:
+    """A piece that counts the rows and adds up the amounts while its chunks are read."""
     piece = Piece([0] * len(sides), [lines.totals_of([], plan) for _ in sides], [])
 
     def counting(side: int) -> Chunks:
@@ -115,6 +122,7 @@ class _Spill:
 
 
 def _hold(chunks: Chunks, plan: Plan, depth: int, files: ExitStack) -> list[str] | _Spill:
+    """One side's lines: in a list if they fit in a portion, or else spilled to a file."""
     held: list[str] = []
     size, rest = 0, iter(chunks)
     for chunk in rest:
@@ -135,6 +143,7 @@ def _hold(chunks: Chunks, plan: Plan, depth: int, files: ExitStack) -> list[str]
 def _scatter(
     chunks: Chunks, plan: Plan, bucket_of: Callable[[str], int], buffer_bytes: int
 ) -> Iterator[dict[int, bytes]]:
+    """Sort lines into buckets, and yield the buckets compressed whenever the buffer is full."""
     buffer: defaultdict[int, list[str]] = defaultdict(list)
     size = 0
     for chunk in chunks:

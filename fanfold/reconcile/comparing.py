@@ -1,4 +1,7 @@
-"""Finds the differences between two sides' lines. Only lines without a twin are looked into."""
+"""Finds the differences between two sides' lines.
+
+A line that is identical on both sides (a twin) is dropped first, so few lines are parsed.
+"""
 
 import json
 from collections import Counter, defaultdict
@@ -13,7 +16,7 @@ from fanfold.reconcile.differences import Kind
 from fanfold.reconcile.plan import Field, Plan
 from fanfold_shared.model.counters import EXACT
 
-ROWS_KEPT = 10  # of each side of a duplicate
+ROWS_KEPT = 10  # how many rows of a duplicated key are stored, for each side
 
 
 class Found(NamedTuple):

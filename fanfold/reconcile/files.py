@@ -1,4 +1,4 @@
-"""Reads a side that is a CSV file, as people save one."""
+"""Reads a side that is a CSV file, which may have titles above its header and a footer."""
 
 import csv
 import os
@@ -56,6 +56,7 @@ class FileReader:
             return next(rows, None) is None
 
     def is_settling(self) -> bool:
+        """Whether the file changed in the last two seconds, and so may still be being written."""
         return abs(time.time() - self._version[0]) < _SETTLING_SECONDS
 
     def holds_amounts(self, column: Column) -> bool:

@@ -1,6 +1,6 @@
-"""The job. It runs over a fixed number of parts, each a share of the plan's ranges or buckets.
+"""The reconciliation job. It runs over 1,000 parts, each a share of the ranges or buckets.
 
-Whoever has the first part reads the sides and stores the plan, which the other parts wait for.
+The thread that gets part 0 inspects the sides and stores the plan. The other parts wait for it.
 """
 
 import threading
@@ -99,7 +99,7 @@ class Reconciliation:
         self._rules = rules
         self._wait = wait
         self._allow_empty = allow_empty
-        self._thread = threading.local()  # keeps a run open from one batch to the next
+        self._thread = threading.local()  # caches the run's plan and readers between batches
 
     def do_parts(self, batch: Batch, ctx: Context) -> None:
         """Compare two sides by key."""
@@ -176,7 +176,7 @@ class Reconciliation:
     def _wait_for_plan(self, ctx: Context) -> None:
         if control.totals_of(self._app.store, ctx.run_id).failed:
             raise UsageError("The sides could not be read. See the run's failed item for why.")
-        # Most plans come at once, and giving the shard back would cost more than the wait.
+        # The plan is usually ready within moments, so sleep at first. Later, free the thread.
         if (age := self._age(ctx)) > _SECONDS_IN_PLACE or ctx.stopping:
             raise _Waiting(_pause(age), "the sides are not read yet")
         time.sleep(_pause(age))
@@ -188,12 +188,12 @@ class Reconciliation:
 
 
 def _pause(age: float) -> float:
-    """A tenth of the time waited so far, which is then the most that waiting can add."""
+    """How long to wait before looking again: a tenth of the run's age, so at most 10% is lost."""
     return min(max(age / 10, _SHORTEST_WAIT), _LONGEST_WAIT)
 
 
 class _Waiting(RetryAfter):
-    """Its reason shows in the run's status."""
+    """A `RetryAfter` with a reason, which shows in the run's status."""
 
     def __init__(self, seconds: float, reason: str) -> None:
         super().__init__(seconds)
@@ -237,7 +237,7 @@ def _until_stopping(ctx: Context, chunks: lines.Chunks) -> lines.Chunks:
 
 @contextmanager
 def _faults_as_usage() -> Iterator[None]:
-    """A query that a side refuses fails the run at once: every other part would meet the same."""
+    """Turn a refused query into a UsageError, which fails the run: every part would hit it."""
     try:
         yield
     except exc.DBAPIError as error:

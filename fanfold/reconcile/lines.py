@@ -62,7 +62,7 @@ def totals_of(lines: Iterable[str], plan: Plan) -> list[Decimal]:
 
 
 def writer(type_: Type, zone: tzinfo, trims: bool) -> Callable[[str], str]:
-    """What turns a value's ordinary text into its cell. It raises ValueError if it cannot."""
+    """A function from a value's text to its canonical cell. That raises ValueError on bad text."""
     if type_ == "text":
         return _trimmed if trims else escaped
     if type_ == "number":
@@ -80,7 +80,8 @@ def writer(type_: Type, zone: tzinfo, trims: bool) -> Callable[[str], str]:
 
 
 def _trimmed(text: str) -> str:
-    if not text.isascii():  # spellings that look the same, and that saving a file can change
+    # Saving a file can change how an accent or a space is encoded, so both are normalised.
+    if not text.isascii():
         text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     return escaped(text.strip().replace("\r\n", "\n")) or NULL
 

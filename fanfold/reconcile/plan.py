@@ -1,4 +1,7 @@
-"""What a run settles before it compares anything. It is stored once, and all workers follow it."""
+"""The plan of a reconciliation: which columns are compared, and how the sides are divided.
+
+It is stored once for each run, and all workers follow it.
+"""
 
 from decimal import Decimal
 from functools import cached_property
@@ -68,7 +71,7 @@ class Plan(BaseModel):
 
     @cached_property
     def amounts(self) -> dict[int, Field]:
-        """By their place in a line."""
+        """The fields that are totalled, by their position in a line."""
         return {place: field for place, field in enumerate(self.fields) if field.is_amount}
 
 

@@ -16,7 +16,9 @@ from fanfold.reconcile.sql_lines import Expression
 from fanfold.reconcile.tables import BLOCK_BYTES, TableReader
 
 RANGE_ROWS = 20_000
-MOST_ROWS = 50_000  # more than this in a range, on the side that was not cut, are streamed
+# The cuts come from one side, so a range may hold far more rows on the other. Beyond this many, the
+# rows are streamed instead of fetched as one value.
+MOST_ROWS = 50_000
 _SAMPLE_ROWS = 200
 _ORDINARY_DATE = re.compile(r"(?!0000)\d{4}-(?!00)\d\d-(?!00)\d\d")
 
@@ -41,7 +43,7 @@ def lay_out(plan: Plan, tables: list[TableReader]) -> bool:
         )
         if is_indexed and _sorts_alike(field, tables):
             plan.cut_by = place
-            # PostgreSQL skips along an index faster.
+            # Find the cuts on PostgreSQL if a side is there, since its OFFSET is faster.
             plan.cuts = _cuts(plan, max(tables, key=lambda table: table.database.is_postgres))
             left, right = (
                 any(is_unique and {*names} <= _never_null(plan, side) for names, is_unique in found)
@@ -60,7 +62,7 @@ def _sorts_alike(field: Field, tables: list[TableReader]) -> bool:
 
 
 def _never_null(plan: Plan, side: int) -> set[str | None]:
-    """A unique index lets NULLs repeat."""
+    """The key's NOT NULL columns. A unique index rules out duplicates only in those."""
     return {each.columns[side].name for each in plan.key if not each.columns[side].is_nullable}
 
 
@@ -86,7 +88,8 @@ def _cuts(plan: Plan, table: TableReader) -> list[int | str]:
 
 
 def _bound(field: Field, cut: Any) -> Expression:
-    if field.columns[0].holds == "integer":  # the other side's column may be the narrower
+    # BIGINT, since the cut may not fit the other side's type
+    if field.columns[0].holds == "integer":
         return sa.literal(cut, sa.BigInteger)
     return sa.literal(date.fromisoformat(cut) if field.columns[0].holds == "date" else UUID(cut))
 
@@ -96,7 +99,7 @@ def _sum(amount: Expression) -> Expression:
 
 
 class Ranges:
-    """The ranges end at each cut, then comes the rest, and last the rows where the key is NULL."""
+    """Reads the ranges: one up to each cut, one after the last cut, and one for NULL keys."""
 
     def __init__(self, plan: Plan, tables: list[TableReader]) -> None:
         self.count = len(plan.cuts) + 2
@@ -107,8 +110,9 @@ class Ranges:
         self._unequal_lately = 0.0
 
     def read(self, number: int) -> Piece:
-        # A checksum is wasted where the lines must be fetched after all. And without a unique
-        # index, equal sides may both hold the same duplicate.
+        # Compare checksums first, unless recent ranges differed, since then the lines must be
+        # fetched anyway. It also takes a unique index, or equal sides could hide the same
+        # duplicate.
         if self._unequal_lately < 0.6 and any(self._plan.is_unique):
             left, right = (self._block(table, number, True) for table in self._tables)
             if left.text is not None and left == right:

@@ -10,7 +10,7 @@ from fanfold.reconcile.plan import Column, Field, Held, Plan, Type
 from fanfold.reconcile.tables import TableReader
 from fanfold_shared.model.errors import UsageError, unknown
 
-MOST_AMOUNTS = 15  # each takes six of a run's counters
+MOST_AMOUNTS = 15  # each amount uses six counters: one for each side and kind of difference
 
 Reader = TableReader | FileReader
 Names = str | Sequence[str]
@@ -102,7 +102,8 @@ class Rules:
         tolerance = self._tolerances.get(name, self._for_amounts if is_amount else Decimal(0))
         digits = {_second_digits(column) for column in columns}
         if type_ == "timestamp" and len(digits) > 1:
-            # The coarser column has cut or rounded what it was given, by less than its last digit.
+            # The less precise column has rounded its values, so allow a gap just under its last
+            # digit: under 1 s between DATETIME(0) and DATETIME(6).
             tolerance = max(tolerance, Decimal(1).scaleb(-min(digits)) - _MICROSECOND)
         return Field(
             name=name,

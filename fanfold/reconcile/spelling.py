@@ -1,4 +1,4 @@
-"""Reads numbers and dates as statements spell them, and refuses what has two readings."""
+"""Parses numbers and dates as bank statements write them, and refuses ambiguous ones."""
 
 import re
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def number_reader(decimal: str | None, delimiter: str) -> Callable[[str], str]:
     # Groups are of three digits, or of two before the last, as in India.
     grouped = rf"[1-9]\d{{0,2}}(?:[{other}{_GAPS}]\d{{2,3}})*[{other}{_GAPS}]\d{{3}}"
     form = re.compile(rf"(?P<whole>{grouped}|\d*)(?:[{mark}](?P<fraction>\d*))?")
-    # Semicolons are a sign of a country where 1.234 is over a thousand.
+    # Files with semicolons often come from countries where 1.234 means 1234.
     ambiguous = re.compile(rf"[1-9]\d{{0,2}}[,{'.' if delimiter == ';' else ''}]\d{{3}}")
 
     def read(text: str) -> str:

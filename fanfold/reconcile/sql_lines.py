@@ -33,7 +33,7 @@ def column_of(reflected: ReflectedColumn, dialect: str) -> Column:
     declared = getattr(reflected["type"], "data_type", reflected["type"])  # a domain's own type
     holds: Held = next((held for kind, held in _HOLDINGS if isinstance(declared, kind)), "text")
     column = Column(name=reflected["name"], holds=holds, is_nullable=reflected["nullable"])
-    if dialect == "sqlite":  # which keeps whatever it is given, to any precision
+    if dialect == "sqlite":  # SQLite ignores a declared precision
         column.holds = "untyped" if isinstance(declared, sa.types.NullType) else holds
     elif holds == "decimal":
         column.digits = getattr(declared, "scale", None)
@@ -47,7 +47,7 @@ def column_of(reflected: ReflectedColumn, dialect: str) -> Column:
 
 
 def line(fields: list[Field], side: int, is_postgres: bool) -> Expression:
-    """It needs a session in UTC."""
+    """The SQL expression for a row's line. The session's time zone must be UTC."""
     parts: list[Expression] = []
     for field in fields:
         column = field.columns[side]

@@ -23,7 +23,8 @@ from fanfold_shared.sources.sql import selects
 
 BLOCK_BYTES = 4 * 2**20  # the most text that a server joins into one value
 
-# Compiling a query, or starting helpers for it, takes longer than reading a range does.
+# The first three fix how values are written as text. JIT and parallel workers are turned off
+# because starting them takes longer than reading a range.
 _POSTGRES_SETTINGS = (
     "SELECT set_config('TimeZone', 'UTC', true), set_config('DateStyle', 'ISO', true), "
     "set_config('extra_float_digits', '1', true), set_config('jit', 'off', true), "
@@ -55,7 +56,7 @@ class TableReader:
         self._where = [] if where is None else [self._in_own_zone(where)]
 
     def _in_own_zone(self, where: Expression) -> Expression:
-        """The filter with its aware times as this side keeps them, which is in the zone `tz`."""
+        """The filter, with aware datetimes converted to `tz`, in which this side stores times."""
         binds = (each for each in visitors.iterate(where) if isinstance(each, sa.BindParameter))
         if self.side.tz == "UTC" or not any(is_aware(bind.value) for bind in binds):
             return where
@@ -72,7 +73,8 @@ class TableReader:
 
         def move(bind: sa.BindParameter[Any]) -> None:
             if bind.value and is_aware(bind.value):
-                # Still aware, and in the session's zone, so that it is bound as it reads.
+                # Label the local time as UTC, the session's zone, so that nothing converts it
+                # again.
                 bind.value = bind.value.astimezone(find_zone(self.side.tz)).replace(tzinfo=UTC)
 
         return visitors.cloned_traverse(where, {}, {"bindparam": move})
@@ -129,7 +131,7 @@ class TableReader:
         return [sql_lines.amount(column, self.database.is_postgres) for column in columns]
 
     def is_written_by_server(self, field: Field, plan: Plan) -> bool:
-        """Whether the text that SQL gives for the field is its cell already."""
+        """Whether SQL gives the field's canonical text, so that Python need not rewrite it."""
         column = field.columns[self.place]
         if self.database.is_sqlite:
             return False
@@ -182,7 +184,7 @@ class TableReader:
         return cell
 
     def _read_only_sqlite(self) -> sa.Engine:
-        """The app's engine would create a missing file, and change a present one's journal."""
+        """Not the app's engine, which would create a missing file and change the journal mode."""
         path = Path(self.database.url.database or "")
         if not path.is_file():
             raise NotReady(f"There is no SQLite file {path}.")

@@ -12,7 +12,7 @@ from fanfold_shared.model.rows import RunRow
 
 PAGE = 50
 LARGEST_PAGE = 500
-_SHARDS_PER_SECOND = 10_000  # the most that watching one aspect of a run may read
+_SHARDS_PER_SECOND = 10_000  # an answer that read this many shards is cached for a second
 _FEW_SHARDS = 2_000
 _MOST_KEPT = 256
 
@@ -54,14 +54,16 @@ def check_id(value: int | None) -> None:
 
 
 def paged(rows: Sequence[object], limit: int, items: list[Answer], key: str = "id") -> Page[Answer]:
+    """A page of `items`. `rows` has one row more than `limit` if another page follows."""
     return Page(items=items, next=getattr(rows[limit - 1], key) if len(rows) > limit else None)
 
 
 def reused(run: RunRow, aspect: str, read: Callable[[], tuple[Answer, int]]) -> Answer:
-    """`read` gives an answer and the number of shards that it went through.
+    """Call `read`, or return its cached answer for this `aspect` of the run.
 
-    An answer is reused for a time in line with that number, so that a huge run costs no more to
-    watch than a small one. A pause, a retry or the run's end shows at once.
+    `read` returns the answer and the number of shards that it read. The more shards, the longer the
+    answer is cached (5 s for 50,000), so that watching a huge run does not load the database. A
+    pause, a retry or the run's end changes the cache key, and so shows at once.
     """
     key = (aspect, run.token, run.state, run.revision, run.pruned_at)
     expires, answer = _kept.get(key, (0.0, None))

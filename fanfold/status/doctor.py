@@ -1,4 +1,4 @@
-"""Checks a deployment from the outside in, and gives the cure for what is wrong."""
+"""The checks of `fanfold doctor`: databases, broker, schema, fleet and jobs, with cures."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -20,7 +20,7 @@ from fanfold_shared.store import live_code, migrate, registry
 from fanfold_shared.store.reports import fleet
 
 _BROKER_SECONDS = 10.0
-_NO_SHARD = 0  # a message for it finds nothing to claim
+_NO_SHARD = 0  # no shard has this id, so a planner ignores the test message
 
 
 class Check(BaseModel):
@@ -36,7 +36,7 @@ class Examination(BaseModel):
 
 
 def examine(app: App) -> Examination:
-    """Changes no table, and so leaves an empty database empty."""
+    """Run every check. This writes nothing, and does not create Fanfold's tables."""
     databases = app.deployment.databases
     own = _database("database", databases.own)
     checks = [own, *(_database(f"database {name}", databases[name]) for name in databases.names)]
@@ -73,13 +73,13 @@ def _database(name: str, database: Database) -> Check:
 
 
 def _open_writers(database: Database) -> Check | None:
-    """A job that reads its window must be able to see the transactions that it waits for."""
+    """Check the privilege to see open transactions, which a job that uses its window waits for."""
     try:
         if not database.is_sqlite:
             writers.open_since(database, 0)
     except UsageError as error:
         return _fault("windows", str(error), "Grant that, and retry the runs that it failed.")
-    except Unreachable:  # which has been reported
+    except Unreachable:  # the check of the database reports this
         pass
     return None
 

@@ -59,7 +59,7 @@ class RunSummary(BaseModel):
     key: Text | None
     queue: str
     scheduled_for: datetime
-    slots: int  # a skipped run may be the record of many
+    slots: int  # how many slots it covers: one skipped run may record many
     reason: Text | None  # why it was skipped or replaced, or has not been released
     created_at: datetime
     start_at: datetime
@@ -121,7 +121,7 @@ class RunDetail(RunSummary):
     zone: str
     window_start: datetime
     window_end: datetime
-    concurrency: int | None  # in force, from the run or its job
+    concurrency: int | None  # the run's own limit, or else its job's
     rate_limit: float | None
     row_limit: int | None
     is_pruned: bool  # retention has taken its shards, so it cannot be retried

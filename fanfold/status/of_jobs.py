@@ -1,4 +1,4 @@
-"""Jobs, as the tables have them, so that no code of theirs is needed."""
+"""Views of jobs. They are read from the tables, so they work without the jobs' code."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _LONG_HISTORY = 100
 def jobs(
     store: Store, search: str | None = None, after: str | None = None, limit: int = PAGE
 ) -> Page[JobSummary]:
-    """By name. `search` is a part of the name, in any case."""
+    """A page of jobs, ordered by name. `search` matches a part of the name, in any case."""
     search, after = (text and limits.storable(text, 1_000) for text in (search, after))
     with store.reading() as connection:
         rows = by_name(connection, store.namespace, search, after, one_more_than(limit))
@@ -73,7 +73,7 @@ def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:
 
 
 def unregistered(code: Job) -> JobSummary:
-    """A job that no process has yet told the tables of."""
+    """The summary of a job that is in the code, but that no process has stored yet."""
     schedule = code.options.schedule
     coming = schedule.next_after(datetime.now(UTC)) if isinstance(schedule, Cron) else None
     return JobSummary(

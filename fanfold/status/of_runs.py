@@ -1,4 +1,4 @@
-"""Runs: the list, and all about one."""
+"""Views of runs: the list, one run in detail, its tree of shards and its timeline of threads."""
 
 import json
 from collections import Counter, defaultdict

@@ -50,13 +50,14 @@ def _shard(row: ShardRow, children: int, now: float) -> Shard:
 
 
 def timeline(store: Store, run_id: int) -> Timeline:
-    """Which worker thread had which shard when. A shard shows under its last claim."""
+    """Which worker thread had which shard when. A shard shows only under its last owner."""
     with snapshot(store) as seen:
         run = seen.run(run_id)
         return reused(run, "timeline", lambda: _timeline(seen, run))
 
 
 def _timeline(seen: Snapshot, run: RunRow) -> tuple[Timeline, int]:
+    """The timeline and its number of shards. Beyond `MOST_SPANS`, nearby shards share a span."""
     sample = shards.some_threads(seen.connection, run.id, MOST_SPANS + 1)
     width = None
     if len(sample) > MOST_SPANS:

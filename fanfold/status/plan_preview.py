@@ -1,4 +1,4 @@
-"""What a run of a job would walk, found without making one."""
+"""`fanfold plan`: what a run of a job would walk, found without creating a run."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -38,7 +38,7 @@ class Plan(BaseModel):
 
 
 class _ReadOnly:
-    """The surroundings of a walk that belongs to no run."""
+    """Gives a `Walk` its databases when there is no run, and refuses to store anything."""
 
     def __init__(self, app: App, job: Job) -> None:
         self._app = app

@@ -18,6 +18,8 @@ _SAMPLE = 200
 
 
 class Census(NamedTuple):
+    """A run's totals, and its unfinished shards in groups."""
+
     totals: totals.Totals
     groups: list[shards.UnfinishedShards]
 
@@ -31,14 +33,15 @@ class _Stint(NamedTuple):
 
 
 class Progress:
-    """One run. Each part is read when it is first asked for."""
+    """The figures of one run. Each is read from the database when it is first asked for."""
 
     def __init__(self, seen: Snapshot, run: RunWithSettings) -> None:
         self.seen = seen
         self.run = run
         self.settings = JobSettings.of(run.definition, run.overrides)
         self.allowance = Allowance.of(self.settings, run)
-        self.concurrency = run.concurrency or self.settings.concurrency  # as its user set it
+        # as configured, for display
+        self.concurrency = run.concurrency or self.settings.concurrency
 
     @cached_property
     def census(self) -> Census:
@@ -73,7 +76,7 @@ class Progress:
 
     @cached_property
     def _sample(self) -> tuple[list[_Stint], float]:
-        """Shards that made progress lately, and the time since which none is missing."""
+        """The running and latest finished shards, and the time since which none is left out."""
         sample: list[shards.Pace] = [*self.running]
         since = self.run.started_at or 0.0
         for state in ("closed", "done"):
@@ -99,7 +102,8 @@ class Progress:
         if run.state != "running":
             return None
         sample, complete_since = self._sample
-        # Slow rows need a longer look, or the rate would be zero between their checkpoints.
+        # Average over at least three rows' time, or the rate of a job with slow rows would drop to
+        # zero between checkpoints.
         since = max(complete_since, now - max(RECENT_SECONDS, 3 * (self.row_seconds or 0)))
         rows = sum(
             shard.done

@@ -9,7 +9,7 @@ from fanfold.status.snapshot import SILENT_SECONDS, Snapshot
 from fanfold_shared.model import lanes
 from fanfold_shared.store.reports import fleet, runs, shards
 
-STUCK_SECONDS = 10.0  # a shorter batch is shown with its stack, but is no fault yet
+STUCK_SECONDS = 10.0  # a batch that runs for longer is reported as a fault
 _MOST_OF_A_KIND = 3
 _ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node", "open_writers"}
 
@@ -21,6 +21,7 @@ NO_TICKER = Reason(
 
 
 def of_run(progress: Progress) -> list[Reason]:
+    """What holds the run up, faults first."""
     run, seen = progress.run, progress.seen
     if run.state == "paused":
         cure = f"Go on with `fanfold resume {run.id}`, or end it with `fanfold cancel {run.id}`."
@@ -146,6 +147,7 @@ def _running(progress: Progress) -> Iterator[Reason]:
 
 
 def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> Iterator[Reason]:
+    """Why none of the run's shards on this lane is making progress. Nothing if one is."""
     seen = progress.seen
     groups = [group for group in progress.open if group.lane == lane]
     waiting = [group for group in groups if group.state != "running"]
@@ -163,7 +165,7 @@ def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> I
     elif progress.allowance.is_probing or len(waiting) < len(groups):
         return
     elif progress.allowance.rate and not troubles and all(g.state == "ready" for g in waiting):
-        return  # they wait for the rate, which has a reason of its own
+        return  # `_running` reports the rate limit
     elif all(group.delayed == group.shards for group in waiting):
         due = min((group.next_due for group in waiting if group.next_due), default=None)
         when = "after the other rows" if due is None else f"in {briefly(due - seen.now)}"

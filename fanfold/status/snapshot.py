@@ -1,4 +1,4 @@
-"""The fleet at one moment, read once for each view that needs it."""
+"""The state of the fleet, shared by the parts of one view so that each query runs once."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ SILENT_SECONDS = 5.0  # a process renews its lease every second
 
 
 class Snapshot:
+    """The fleet's processes, queues and live runs. Each is read when first asked for, and once."""
+
     def __init__(self, store: Store, connection: Connection) -> None:
         self.connection = connection
         self.namespace = store.namespace
@@ -85,7 +87,7 @@ class Snapshot:
         return {(node.id, each["shard"]): each for node in nodes for each in node.activity}
 
     def report_on(self, shard: fleet.RunningShard) -> dict[str, Any]:
-        """What a running shard's owner said of it when it last renewed its lease."""
+        """What the shard's worker reported with its last heartbeat: the row, timings and stack."""
         return self._reports.get((shard.owner, shard.id), {})
 
     def checkpoint_age(self, shard: fleet.RunningShard) -> float:

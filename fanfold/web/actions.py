@@ -43,7 +43,7 @@ class Limits(BaseModel):
 
     model_config = ConfigDict(extra="forbid")
 
-    concurrency: Count | None = Field(default=None, description="Consumer, across the fleet.")
+    concurrency: Count | None = Field(default=None, description="Threads, across the fleet.")
     rate: float | None = Field(
         default=None, gt=0, allow_inf_nan=False, description="Rows a second."
     )

@@ -1,4 +1,4 @@
-"""The JSON API, and what probes and scrapers ask for."""
+"""The JSON API, with `/healthz` and `/metrics`."""
 
 from typing import Annotated
 
@@ -30,7 +30,7 @@ class Scale(BaseModel):
 def new_router() -> APIRouter:
     return APIRouter(
         prefix="/api",
-        # This only describes the token in OpenAPI. The guard checks it.
+        # This only describes the token in OpenAPI. `auth.AccessControl` checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
         responses={
             "4XX": {"model": Problem, "description": "The request is wrong, or not allowed."},
@@ -45,7 +45,7 @@ probes = APIRouter(include_in_schema=False, default_response_class=PlainTextResp
 
 @probes.get("/healthz")
 async def alive() -> str:
-    """Leaves the database out: restarting the dashboard would not bring it back."""
+    """Does not check the database, since restarting the dashboard would not mend an outage."""
     return "ok"
 
 

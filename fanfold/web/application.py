@@ -1,4 +1,4 @@
-"""Puts the ASGI app together."""
+"""Builds the dashboard's ASGI app, and serves it on a port of its own."""
 
 from importlib.metadata import version
 
@@ -18,7 +18,7 @@ from fanfold_shared.model import limits
 from fanfold_shared.model.errors import FanfoldError, Unreachable, UsageError
 from fanfold_shared.model.settings import faults_of
 
-BODY_BYTES = 4 * limits.PARAMS_BYTES  # a form takes up to three bytes for each one of the params
+BODY_BYTES = 4 * limits.PARAMS_BYTES  # URL encoding can triple the size of the params
 
 
 def create_app(app: App, token: str | None = None, *, own_auth: bool = False) -> FastAPI:
@@ -63,7 +63,7 @@ def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError | ValidationError):
         return problem(request, 422, f"Invalid request: {faults_of(error)}.")  # type: ignore[arg-type]
     if isinstance(error, UsageError):
-        # A read can only be wrong about what it names.
+        # The only mistake that a GET can make is to name something that does not exist.
         return problem(request, 404 if request.method == "GET" else 400, str(error))
     if isinstance(error, Unreachable):
         return problem(request, 503, str(error))

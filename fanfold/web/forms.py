@@ -79,7 +79,7 @@ def _label(value: Any) -> str:
 
 
 def params_from(form: Mapping[str, str], job: Job | None) -> Any:
-    """Without the job's code there is no model, and the form has one field of JSON."""
+    """The params in a trigger form. Without the job's code, the form has one field of JSON."""
     if job is None:
         return _parsed("params", form.get("params", "{}"))
     return {

@@ -1,4 +1,4 @@
-"""Decides who is served: the token, the Host header, and requests from other sites' pages."""
+"""Access control: the token, the session cookie, signing in, and checks of Host and Origin."""
 
 import hmac
 import ipaddress
@@ -40,7 +40,7 @@ class Token:
         return _same(given.strip(), self.secret)
 
     def new_session(self) -> str:
-        """A cookie's value. It does not hold the token, and ends when the token is changed."""
+        """A cookie's value: an expiry time signed with the token. Changing the token voids it."""
         return self._signed(str(int(time.time()) + SESSION_SECONDS))
 
     def admits(self, request: Request) -> bool:
@@ -81,7 +81,11 @@ def is_loopback(host: str) -> bool:
 
 
 def _is_local(request: Request) -> bool:
-    """Host stops a browser that DNS has misled. Any other client can forge it, but not its peer."""
+    """Whether the request comes straight from this machine.
+
+    The check of the Host header stops DNS rebinding in a browser. Other clients can forge that
+    header, so the peer's address is checked too.
+    """
     try:
         host = urlsplit(f"//{request.headers.get('host', '')}").hostname or ""
     except ValueError:
@@ -95,7 +99,7 @@ def _is_local(request: Request) -> bool:
 
 
 def _is_cross_site(request: Request) -> bool:
-    """Browsers send one of these two headers with every change, and pages cannot forge them."""
+    """Whether another site's page sent this. Browsers set these headers, and pages cannot."""
     if site := request.headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     origin = request.headers.get("origin")
@@ -103,6 +107,8 @@ def _is_cross_site(request: Request) -> bool:
 
 
 class Guard:
+    """ASGI middleware that refuses requests that are not allowed, and adds security headers."""
+
     def __init__(self, app: ASGIApp, token: Token | None, own_auth: bool) -> None:
         self._app = app
         self._token = token

@@ -114,7 +114,8 @@ def failed_rows(request: Request, app: TheApp, run_id: int, after: int | None = 
 
 @router.post("/runs/{run_id}/limits")
 def set_limits(request: Request, app: TheApp, run_id: int, form: Form) -> Response:
-    # A limit that was not touched may be the job's, and must not become the run's own.
+    # Only fields that the user changed are applied. An unchanged one may show the job's limit,
+    # which must not be copied to the run.
     names = actions.Limits.model_fields
     asked = {name: form.get(name) for name in names if form.get(name) != form.get(f"was.{name}")}
     actions.Limits.model_validate(asked).apply(app, run_id)

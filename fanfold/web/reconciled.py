@@ -36,14 +36,15 @@ def list_differences(
     after: int | None = None,
     limit: Limit = PAGE,
 ) -> differences.Page:
-    _summary(app, run_id)  # or a wrong id would read as "no differences"
+    # Raises for a wrong id, which would otherwise look like "no differences".
+    _summary(app, run_id)
     return differences.page(app.store, run_id, kind, after, limit)
 
 
 @api.get("/runs/{run_id}/differences.csv", response_class=StreamingResponse)
 def export_differences(app: TheApp, run_id: int) -> Response:
     lines = differences.csv_lines(app.store, app.get_run(run_id).id)
-    # Each piece costs a trip to a thread, so they are many lines long.
+    # Starlette fetches each piece on a worker thread, which is slow, so a piece has many lines.
     pieces = iter(lambda: "".join(islice(lines, differences.PAGE_LIMIT)), "")
     name = f'attachment; filename="run-{run_id}-differences.csv"'
     return StreamingResponse(pieces, media_type="text/csv", headers={"content-disposition": name})

@@ -1,4 +1,4 @@
-"""Turns templates and errors into responses, under whatever prefix the app is mounted."""
+"""Renders templates and errors as responses, with the filters that format numbers and times."""
 
 from http import HTTPStatus
 from typing import Any
@@ -50,10 +50,12 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
 
 
 def see(request: Request, path: str) -> Response:
+    """Redirect to a page of the dashboard, under whatever prefix it is mounted."""
     return RedirectResponse(prefix_of(request) + quote(path), 303)
 
 
 def problem(request: Request, status: int, message: str) -> Response:
+    """An error response: a page for a browser, and JSON for any other client."""
     message = message.encode(errors="backslashreplace").decode()
     if not wants_page(request):
         return JSONResponse({"detail": message}, status)

@@ -19,7 +19,7 @@ _GRACE_SECONDS = 3
 
 
 def check_address(app: App, host: str) -> None:
-    """Refuse an address that other machines can reach, unless a token guards it."""
+    """Refuse an address that other machines can reach, unless a token is set."""
     if not checked_token(app.deployment.settings.web_token) and not is_loopback(host):
         raise UsageError(
             f"Other machines could reach the dashboard on {host!r}, so it needs a token. "
@@ -49,7 +49,8 @@ def serve(app: App, host: str, port: int, stop: threading.Event) -> None:
 
 def _listen(host: str, port: int) -> socket.socket:
     listener = health.listen(host, port, "--port")
-    # Connections inherit this. Without it, a reply's body waits for its head to be acknowledged.
+    # Turn off Nagle's algorithm, which holds a reply's body back until its headers are
+    # acknowledged. Accepted connections inherit the option.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

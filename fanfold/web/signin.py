@@ -22,7 +22,8 @@ def sign_in(request: Request, form: Form) -> Response:
     back = form.get("next", "/")
     if not token or not token.matches(form.get("token", "")):
         return page(request, "sign_in.html", 401, next=back, refused=True)
-    response = see(request, "/" + back.lstrip("/"))  # with two slashes it would name another host
+    # Keep one leading slash: "//host" would redirect to another site.
+    response = see(request, "/" + back.lstrip("/"))
     response.set_cookie(
         COOKIE,
         token.new_session(),

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 BACKLOG_LIMIT = 1_000  # waiting runs of one job
-LATE_SECONDS = 60.0  # a slot that no ticker saw for this long was missed, not just delayed
+LATE_SECONDS = 60.0  # a slot that is fired later than this counts as missed
 ABSENCE_SECONDS = 86_400.0  # a job that no process has had for this long was removed
 
 MERGED = "Merged into a later run, since the job was behind."
@@ -28,7 +28,11 @@ class Verdict(NamedTuple):
 def decide(
     behind: str, slots: Sequence[datetime], room: int, waiting: int, is_late: bool
 ) -> Verdict:
-    """`room` is how many runs could start now, and `is_late` is about the last slot."""
+    """Choose which of the due slots run.
+
+    `room` is how many runs could start now, `waiting` is how many wait already, and `is_late` says
+    whether the last slot is overdue by more than `LATE_SECONDS`.
+    """
     if behind == "all":
         places = max(BACKLOG_LIMIT - waiting, 0)
         return Verdict(slots[:places], slots[places:], OVERFLOW)

@@ -1,4 +1,4 @@
-"""A cron expression in a time zone, less its holidays."""
+"""A cron schedule: an expression, its time zone and the holidays that it skips."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -55,7 +55,8 @@ class Cron:
         wall = moment.astimezone(self.tz).replace(tzinfo=None, fold=0)
         starts = [wall]
         if span := zones.repeated_span(wall, self.tz):
-            # The hour's other pass holds times that are behind on the wall but ahead in fact.
+            # When clocks go back, an hour happens twice, and the second 01:10 comes after the first
+            # 01:50. So the search also starts from the edge of that hour.
             starts.append(span[0] - timedelta(seconds=1) if forward else span[1])
         found = []
         for start in starts:
@@ -77,7 +78,12 @@ class Cron:
             match = self.pattern.nearest(match, forward)
 
     def _instants(self, wall: datetime) -> list[datetime]:
-        """An hourly rhythm follows the clock as it runs. A time of day fires exactly once."""
+        """The instants at which a matching wall time fires, given that clocks change.
+
+        An expression that fires in every hour follows the clock: twice in a repeated hour, and not
+        in a skipped one. Any other fires exactly once: at the first of two 01:30s, or at the clock
+        change if 02:30 is skipped.
+        """
         instants = zones.occurrences(wall, self.tz)
         if self.pattern.every_hour:
             return instants

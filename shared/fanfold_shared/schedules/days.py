@@ -4,12 +4,18 @@ from datetime import date, datetime, timedelta, tzinfo
 from typing import NamedTuple
 
 _SHORTEST_DAY, _LONGEST_DAY = timedelta(hours=23), timedelta(hours=25)
-_LIKE_LENGTHS = 5  # a weekend is like a day, and a week is not
-SAME_DAY_WITHIN = timedelta(days=2)  # in any two zones
+# A run can stand for a slot whose period is less than this many times as long as its own. So a
+# daily run can stand for Friday to Monday (3 days), but not for a week (7).
+_LIKE_LENGTHS = 5
+SAME_DAY_WITHIN = timedelta(days=2)  # slots of one date are closer than this, in any zones
 
 
 class Period(NamedTuple):
-    """The time from the slot before up to a slot, and the zone of their schedule."""
+    """The time from the previous slot up to a slot, and the zone of their schedule.
+
+    When a schedule is changed, periods decide whether an old run and a new slot are for the same
+    day, so that the day is not done twice.
+    """
 
     start: datetime
     slot: datetime
@@ -32,7 +38,7 @@ class Period(NamedTuple):
         return self.length > _LONGEST_DAY
 
     def goes_by_day_with(self, run: "Period") -> bool:
-        """Whether the run's period is long enough to stand for this one."""
+        """Whether both are daily or slower, and the run's period is long enough to replace this."""
         are_slow = self.is_daily_or_slower and run.is_daily_or_slower
         return are_slow and self.length < _LIKE_LENGTHS * run.length
 

@@ -29,7 +29,7 @@ class _Field:
     name: str
     low: int  # `*` runs from low to high
     high: int
-    names: tuple[str, ...] = ()  # of the values from low on
+    names: tuple[str, ...] = ()  # the names of the values, starting with that of `low`
     sunday: int | None = None  # a second number for Sunday, outside low to high
 
     @property
@@ -143,7 +143,7 @@ def _read_fields(fields: list[str], dialect: str) -> Pattern:
         either_day=dialect == "unix" and not {day, weekday} & {"*", "?", "*/1"},
     )
     if pattern.either_day and (len(days) == 31 or len(pattern.weekdays) == 7):
-        # One side is every day, so the other adds nothing.
+        # Either day field is enough, and one of them allows every day, so every day matches.
         return replace(
             pattern, days=tuple(range(1, 32)), weekdays=tuple(range(7)), either_day=False
         )

@@ -98,7 +98,7 @@ def check(schedule: object) -> None:
 
 
 def following(schedule: Timetable, moment: datetime) -> datetime | None:
-    """`next_after`, checked: a slot that is not later would make the ticker spin."""
+    """Call `next_after` and check its answer. A slot that is not later would loop for ever."""
     start = in_utc(moment)
     slot = schedule.next_after(moment)
     if slot is None:
@@ -116,7 +116,7 @@ def following(schedule: Timetable, moment: datetime) -> datetime | None:
 
 
 def default_behind(schedule: Schedule) -> Literal["all", "merge"]:
-    """Slots an hour or more apart must not be lost. Closer ones must not pile up."""
+    """The default `behind=`: run all missed slots, or merge them if under an hour apart."""
     if isinstance(schedule, After):
         return "all"
     if isinstance(schedule, Cron):

@@ -11,7 +11,7 @@ Holidays = Container[date] | Iterable[date | str] | Callable[[date], bool]
 # Exactly these types: a subclass, such as a calendar from the `holidays` package, may work its
 # dates out on demand, so listing it would miss them.
 _LISTED: tuple[type, ...] = (list, tuple, set, frozenset, dict, type({}.keys()))
-# Other schedulers' names, which are too far from ours for spelling to find.
+# Other schedulers' names for these options. They differ too much for "did you mean" to find.
 _KNOWN_ELSEWHERE = {"timezone": "tz", "zone": "tz", "tzinfo": "tz", "holidays": "skip"}
 _SHORTEST_SECONDS = 0.001
 _LONGEST_SECONDS = 100 * 365 * 86_400
@@ -34,7 +34,7 @@ def length_of(value: Duration, what: str, *, allow_zero: bool = False) -> float:
 
 
 def read_holidays(skip: Holidays | None) -> frozenset[date] | Callable[[date], bool]:
-    """A set of dates, which can be stored, or a test that only the user's code can make."""
+    """Turn `skip=` into a set of dates, which can be stored, or else into a function of a date."""
     if skip is None:
         return frozenset()
     if isinstance(skip, Iterable) and (type(skip) in _LISTED or isinstance(skip, Iterator)):

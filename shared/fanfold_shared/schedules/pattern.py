@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 LAST = -1
 # The rarest date that cron can name, 29 February on a given weekday, can be 40 years away.
 SEARCH_YEARS = 41
-# Every length of month starts on every weekday within these.
+# The calendar repeats every 28 years, so a date that fits none of these years never comes.
 _CALENDAR_CYCLE = range(2000, 2028)
 _SATURDAY, _SUNDAY = 5, 6
 
@@ -110,10 +110,10 @@ class Pattern:
 
     @cached_property
     def _croniter(self) -> "croniter":
-        """croniter gets plain lists, the one form that it reads as every dialect does.
+        """A croniter for this pattern, given as plain lists of numbers, which no dialect disputes.
 
-        It lacks several of the L, W and # rules, so with those it offers every day and `_allows`
-        chooses. It is imported here since that costs more than defining an app's schedules.
+        croniter lacks several of the L, W and # rules, so with those it offers every day and
+        `_allows` chooses. It is imported only here because the import is slow.
         """
         from croniter import croniter
 
@@ -129,5 +129,5 @@ class Pattern:
 
 
 def end_of(day: date, forward: bool) -> datetime:
-    """Where a search leaves `day` behind: its last second, or its first when going back."""
+    """Where to search from so as to skip `day`: its last second, or its first when going back."""
     return datetime.combine(day, time(23, 59, 59) if forward else time.min)

@@ -1,4 +1,4 @@
-"""Series of slots, the window of one, and a slot as people write it."""
+"""Slots: listing them, the period that each covers, and reading one as people write it."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
@@ -17,7 +17,7 @@ _LOOK_BACK_SLOTS = 10_000
 
 
 class Stride(Sequence[datetime]):
-    """Slots at a fixed rate, which need no listing however many there are."""
+    """Slots at a fixed rate. Like a `range`, it computes each one and stores none."""
 
     def __init__(self, first: datetime, period: timedelta, steps: range) -> None:
         self._first, self._period, self._steps = first, period, steps
@@ -36,13 +36,14 @@ class Stride(Sequence[datetime]):
 
 
 def slots_after(schedule: Timetable, moment: datetime) -> Iterator[datetime]:
-    """In UTC, where Python compares instants and not wall times."""
+    """The slots after `moment`. They are in UTC, since within a zone Python compares wall times."""
     while slot := following(schedule, moment):
         moment = slot.astimezone(UTC)
         yield moment
 
 
 def slot_before(schedule: Schedule | None, slot: datetime) -> datetime | None:
+    """The previous slot. A custom schedule only looks forward, so it is asked from ever earlier."""
     if schedule is None or isinstance(schedule, Delay | After):
         return None
     if isinstance(schedule, Cron):

@@ -33,7 +33,7 @@ def find_zone(tz: str | tzinfo | None) -> tzinfo:
 
 
 def in_utc(moment: datetime) -> datetime:
-    """Within one zone Python compares and adds by the wall clock, so instants are kept in UTC."""
+    """Convert to UTC. Within any other zone, Python compares and adds wall times, not instants."""
     if not isinstance(moment, datetime) or moment.utcoffset() is None:
         raise UsageError(
             f"A schedule needs a datetime with a zone, such as datetime.now(UTC), not {moment!r}."

@@ -9,7 +9,7 @@ from typing import Protocol
 
 
 class Inbox(Protocol):
-    """One thread's place on a lane. It is given one shard at a time."""
+    """One thread's subscription to a lane. It is given one shard at a time."""
 
     def take(self, timeout: float | None = None) -> int | None:
         """Acknowledge the shard taken before, and wait for the next. None once closed.
@@ -37,7 +37,7 @@ class Transport(Protocol):
     def inbox(self, lane: str) -> Inbox: ...
 
     def leave_to_others(self, shard_id: int) -> None:
-        """This process cannot do the shard, and must not be the first to hear of it every time."""
+        """This process cannot do the shard, so give other processes a chance to take it first."""
 
     def notify(self, topic: str) -> None:
         """Tell every listening process, this one included, to look at the tables now."""

@@ -15,7 +15,7 @@ _LONGEST_POLL_SECONDS = 0.2
 
 class _Lane:
     def __init__(self) -> None:
-        self.shards: dict[int, None] = {}  # in order, and each once
+        self.shards: dict[int, None] = {}  # an ordered set
         self.changed = threading.Condition()
         self.waiting = 0
 
@@ -40,7 +40,7 @@ class LocalInbox:
             return shard_id
 
     def step_aside(self) -> None:
-        """Messages wait on the lane, and not in an inbox."""
+        """Nothing to do: a message stays on the lane until a thread takes it."""
 
     def close(self) -> None:
         with self._lane.changed:
@@ -55,7 +55,8 @@ class LocalTransport:
         self._poll = poll
         self._lanes: dict[str, _Lane] = {}
         self._listeners: list[Callable[[str], None]] = []
-        self._declined: dict[int, float | None] = {}  # and when each came round again
+        # Shards that were left to others, and when each was first offered to this process again.
+        self._declined: dict[int, float | None] = {}
         self._interval = _SHORTEST_POLL_SECONDS
         self._poller = Loop("poller", self._look)
 
@@ -74,7 +75,7 @@ class LocalTransport:
         self._declined[shard_id] = None
 
     def _is_wanted(self, shard_id: int) -> bool:
-        """A declined shard is let through again once every other process has polled."""
+        """False for a declined shard, until every other process has had time to poll for it."""
         if shard_id not in self._declined:
             return True
         now = time.monotonic()
@@ -97,6 +98,7 @@ class LocalTransport:
         self._poller.stop()
 
     def _look(self) -> float:
+        """Poll the database for lanes with idle threads. Poll less often while nothing is found."""
         hungry = [
             name for name, lane in self._lanes.copy().items() if lane.waiting and not lane.shards
         ]

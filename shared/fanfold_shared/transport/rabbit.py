@@ -1,4 +1,4 @@
-"""The transport over RabbitMQ."""
+"""The transport over RabbitMQ, and the parsing of its URLs."""
 
 import logging
 import uuid
@@ -15,13 +15,13 @@ LONGEST_QUEUE_NAME = 255  # bytes; AMQP's limit
 
 
 class RabbitTransport:
-    """Holds up to two connections, each opened at its first use.
+    """Holds one connection to publish and one to consume, each opened at its first use.
 
-    They are apart because a broker that is short of memory stops reading from any connection
+    They are separate because a broker that is short of memory stops reading from any connection
     that publishes, and acknowledgements must still get through.
 
     `url` is one URL, or several to try in turn. A delivery is acknowledged after `longest_hold`
-    seconds even if its thread is still busy, so that none nears the broker's timeout.
+    seconds even if its thread is still busy, so that the broker's consumer timeout never fires.
     """
 
     def __init__(self, url: str, namespace: str, *, longest_hold: float = 20.0) -> None:
@@ -50,7 +50,7 @@ class RabbitTransport:
         return self._consumer.inbox(lane)
 
     def leave_to_others(self, shard_id: int) -> None:
-        """The broker serves its consumers in turn anyway."""
+        """Nothing to do: RabbitMQ gives messages to its consumers in turn."""
 
     def notify(self, topic: str) -> None:
         self._publisher.notify(self._signature + b" " + topic.encode(errors="replace"))
@@ -59,7 +59,9 @@ class RabbitTransport:
     def listen(self, on_notification: Callable[[str], None]) -> None:
         self._listeners.append(on_notification)
         self._consumer.listen(self._on_notification)
-        self._publisher.wake()  # a process that listens will publish, and should not connect first
+        # A process that listens will also publish, so connect now to spare its first message the
+        # wait.
+        self._publisher.wake()
 
     def flush(self, timeout: float) -> bool:
         """Gives up as soon as there is a `problem`."""

@@ -76,7 +76,7 @@ class RabbitInbox:
             return self.delivery.shard_id
 
     def step_aside(self) -> None:
-        """Subscribing afresh also mends a consumer that the broker has lost."""
+        """Unsubscribe until the next `take`. That also replaces a consumer that the broker lost."""
         with self.changed:
             # While its last delivery is unacknowledged, the broker sends it nothing anyway.
             if self.delivery is None or self.delivery.taken_at is None:
@@ -189,9 +189,10 @@ class Consumer(Link):
         self._silent_lanes.discard(inbox.lane)
 
     def _replace_if_silent_again(self, connection: pika.Connection, lane: str) -> None:
-        """A quorum queue whose broker died just after making it never elects a leader.
+        """Delete the lane's queue if subscribing to it has timed out twice in a row.
 
-        Deleting it is the cure, and costs only messages whose shards a poll will find.
+        A quorum queue whose broker died just after creating it never elects a leader, and deleting
+        it is the only cure. Its messages are lost, but polling finds their shards.
         """
         if lane not in self._silent_lanes:
             self._silent_lanes.add(lane)

@@ -22,11 +22,11 @@ CONNECT_SECONDS = 5.0
 CLOSE_SECONDS = 1.0
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
-# pika.Connection has no callback for a channel that the broker closes, so we look, as rarely as
-# pika's own loop wakes.
+# pika.Connection has no callback for a channel that the broker closes, so the channels are checked
+# this often. pika's own loop wakes at the same rate.
 LOOK_SECONDS = 5.0
-# If a queue is back before its deletion has reached its consumers, RabbitMQ 3.10 does not cancel
-# them, yet never delivers to them again.
+# How long to wait before declaring a deleted queue again. If it is back before its consumers have
+# heard of the deletion, RabbitMQ 3.10 neither cancels them nor delivers to them.
 AFTER_DELETION_SECONDS = 0.5
 
 
@@ -35,13 +35,15 @@ def is_private(lane: str) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    """The system's own words where there are any: pika wraps them in several layers."""
+    """The operating system's message if there is one, without the layers that pika wraps it in."""
     text = str(error) or repr(error)
     cause = re.search(r"[Ee]rror\(-?\d+, ['\"](.*?)['\"]\)", text)
     return cause[1] if cause else text[:300]
 
 
 class Link(ABC):
+    """A connection that is opened again, on the next host, whenever it is lost."""
+
     purpose: str
 
     def __init__(self, hosts: Sequence[pika.URLParameters], namespace: str) -> None:
@@ -163,13 +165,17 @@ class Link(ABC):
         self._declare_after = time.monotonic() + AFTER_DELETION_SECONDS
 
     def _side_channel(self, connection: pika.Connection) -> Channel:
-        """A refusal closes a channel. This one carries no messages, so other lanes go on."""
+        """The channel for declaring and deleting queues.
+
+        The broker closes a channel when it refuses a request. This one carries no messages, so one
+        refused queue does not disturb the other lanes.
+        """
         if self._declaring is None or self._declaring.is_closed:
             self._declaring = connection.channel()
         return self._declaring
 
     def _declare(self, connection: pika.Connection, lane: str) -> bool:
-        """Make sure of a lane's queue, and say whether the broker allowed it."""
+        """Declare the lane's queue if need be, and say whether the broker allowed it."""
         if lane in self._declared:
             return True
         self._closing.wait(self._declare_after - time.monotonic())
@@ -192,6 +198,6 @@ class Link(ABC):
             return False
         with self._lock:
             self._refused.pop(lane, None)
-            if not private:  # a private queue goes with its last consumer
+            if not private:  # the broker deletes a private queue when its consumer leaves
                 self._declared.add(lane)
         return True

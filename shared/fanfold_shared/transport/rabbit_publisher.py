@@ -20,7 +20,9 @@ from fanfold_shared.transport.rabbit_link import (
     log,
 )
 
-MOST_WAITING = 10_000  # messages of one lane, or notifications; polls make up for any beyond
+# The most messages of one lane, or notifications, that wait to be sent. Any more are dropped, and
+# polling finds their shards.
+MOST_WAITING = 10_000
 MOST_UNCONFIRMED = 1_000
 CONFIRM_SECONDS = 10.0
 
@@ -153,7 +155,7 @@ class Publisher(Link):
                 self._changed.notify_all()
 
     def _on_return(self, _channel: Channel, method: Any, _properties: object, body: bytes) -> None:
-        """The queue is gone. At the confirm that follows, it is declared and sent to again."""
+        """The queue is gone. The confirm that follows has it declared, and the message resent."""
         lane = method.routing_key.removeprefix(self._prefix)
         with self._lock:
             self._note_deleted(lane)
@@ -202,7 +204,10 @@ class Publisher(Link):
                 self._send_soon()
 
     def _check_confirms(self) -> None:
-        """A queue with no leader neither confirms nor refuses. A new connection sends again."""
+        """Raise if a message is long unconfirmed, so that a new connection sends it again.
+
+        That happens when a queue has no leader: it then neither confirms nor refuses.
+        """
         oldest = next(iter(self._unconfirmed.values()), None)
         if oldest is None or self._blocked:
             return

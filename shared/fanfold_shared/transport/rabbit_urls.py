@@ -32,7 +32,7 @@ def parse_hosts(urls: str) -> list[pika.URLParameters]:
 
 
 def _parse(url: str, name: str) -> pika.URLParameters:
-    # The errors of pika and urllib quote parts of the URL, so none is passed on.
+    # The errors of pika and urllib quote the URL, and so perhaps its password. None is passed on.
     malformed = UsageError(
         f"{name} is malformed. Write amqp://user:password@host:5672/vhost, or amqps:// for TLS, "
         "with commas between several. Percent-encode any / ? # @ [ ] in the password."
