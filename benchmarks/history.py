@@ -19,9 +19,9 @@ import sqlalchemy as sa
 
 from benchmarks import rig
 from fanfold import App, Cron, Range
-from fanfold.cli import serving
+from fanfold.cli import service
 from fanfold.hosting.process import Process
-from fanfold.status.common import forget_answers
+from fanfold.status.progress import clear_cache
 from tests import servers
 from tests.status import history
 from tests.waiting import wait_until
@@ -60,7 +60,7 @@ def median_seconds(action):
     action()  # templates and statements are compiled once in a process's life
     times = []
     for _ in range(REPEATS):
-        forget_answers()
+        clear_cache()
         began = time.perf_counter()
         action()
         times.append(time.perf_counter() - began)
@@ -87,8 +87,8 @@ def time_answers(app, environment, ended, live, root):
     paths = ["/", *shared, *(f"/api{path}" for path in shared + only_api), "/metrics"]
     print(f"Run {ended} has ended, and run {live} is half done. The aim is 200 ms.")
     port = free_port()
-    # In this process, so that `forget_answers` reaches it.
-    with serving.dashboard(app, "127.0.0.1", port, lambda: None), client_of(port) as client:
+    # In this process, so that `clear_cache` reaches it.
+    with service.dashboard(app, "127.0.0.1", port, lambda: None), client_of(port) as client:
         for path in paths:
             seconds = median_seconds(lambda path=path: client.get(path).raise_for_status())
             print(f"{1000 * seconds:7.0f} ms  {path}")

@@ -20,7 +20,7 @@ from benchmarks.race.workloads import WARM
 from benchmarks.shapes import Shape
 from benchmarks.wide_jobs import EVEN, FREE, HIDDEN, NESTED, SMALL
 from benchmarks.work import results
-from fanfold.cli.serving import collect_less_often
+from fanfold.cli.service import collect_less_often
 from fanfold.hosting.process import WORKER_THREADS
 
 CUTOFF_SECONDS = 40

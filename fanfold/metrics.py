@@ -12,8 +12,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from fanfold.status import reasons
+from fanfold.status.fleet_state import SILENT_SECONDS, FleetState, read_fleet
 from fanfold.status.progress import Progress
-from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
 from fanfold_shared.model import lanes
 from fanfold_shared.model.states import FINAL
 from fanfold_shared.store.core import Store
@@ -71,40 +71,40 @@ class _Gauges(Collector):
 def exposition(store: Store) -> bytes:
     """The text that Prometheus scrapes. Raises if the database is down."""
     gauges = _Gauges()
-    with snapshot(store) as seen:
-        _add_fleet(gauges, seen)
-        _add_jobs(gauges, seen)
-        _add_running(gauges, seen)
+    with read_fleet(store) as fleet:
+        _add_fleet(gauges, fleet)
+        _add_jobs(gauges, fleet)
+        _add_running(gauges, fleet)
     return generate_latest(gauges)
 
 
-def _add_fleet(gauges: _Gauges, seen: Snapshot) -> None:
-    live = [seen.nodes[node] for node in seen.live.lanes]
+def _add_fleet(gauges: _Gauges, fleet: FleetState) -> None:
+    live = [fleet.nodes[node] for node in fleet.live.lanes]
     roles = Counter(role for node in live for role in node.roles)
-    gauges.add("leader", seen.leader is not None)
+    gauges.add("leader", fleet.leader is not None)
     for role in ("ticker", "planner", "worker"):
         gauges.add("processes", roles[role], role)
-    silent = sum(seen.silence(node) > SILENT_SECONDS for node in seen.nodes.values())
+    silent = sum(fleet.silence(node) > SILENT_SECONDS for node in fleet.nodes.values())
     gauges.add("silent_processes", silent)
     gauges.add("broker_problems", sum(bool(node.problem) for node in live))
-    gauges.add("planner_slots", seen.live.threads(lanes.PLAN))
-    for queue in seen.queues():
+    gauges.add("planner_slots", fleet.live.threads(lanes.PLAN))
+    for queue in fleet.queues():
         gauges.add("slots", queue.slots, queue.name)
         gauges.add("busy_slots", queue.busy, queue.name)
         gauges.add("queued_shards", queue.queued, queue.name)
 
 
-def _add_jobs(gauges: _Gauges, seen: Snapshot) -> None:
-    connection = seen.connection
-    outcomes = jobs.outcomes(connection, seen.namespace, MOST_JOBS)
+def _add_jobs(gauges: _Gauges, fleet: FleetState) -> None:
+    connection = fleet.connection
+    outcomes = jobs.outcomes(connection, fleet.namespace, MOST_JOBS)
     outcomes = [job for job in outcomes if not is_one_off(job.name)]
     names = {job.id: job.name for job in outcomes}
-    for group in seen.live_runs:
+    for group in fleet.live_runs:
         if name := names.get(group.job_id):
             gauges.add("runs", group.runs, name, group.state)
             if group.state == "waiting" and group.due_since:
-                gauges.raise_to("lateness_seconds", seen.now - group.due_since, name)
-    for ended in runs.ended_since(connection, seen.namespace, FINAL, seen.now - _RECENT_SECONDS):
+                gauges.raise_to("lateness_seconds", fleet.now - group.due_since, name)
+    for ended in runs.ended_since(connection, fleet.namespace, FINAL, fleet.now - _RECENT_SECONDS):
         if name := names.get(ended.job_id):
             gauges.add("runs_ended_last_hour", ended.runs, name, ended.state)
     latest = [run_id for job in outcomes for run_id in (job.succeeded, job.failed) if run_id]
@@ -119,14 +119,14 @@ def _add_jobs(gauges: _Gauges, seen: Snapshot) -> None:
             gauges.add("last_success_rows", run.done, name)
 
 
-def _add_running(gauges: _Gauges, seen: Snapshot) -> None:
-    for run in runs.in_state(seen.connection, seen.namespace, "running", _MOST_RUNNING):
+def _add_running(gauges: _Gauges, fleet: FleetState) -> None:
+    for run in runs.in_state(fleet.connection, fleet.namespace, "running", _MOST_RUNNING):
         if is_one_off(run.job):
             continue
-        progress = Progress(seen, run)
-        gauges.raise_to("running_seconds", seen.now - (run.started_at or seen.now), run.job)
+        progress = Progress(fleet, run)
+        gauges.raise_to("running_seconds", fleet.now - (run.started_at or fleet.now), run.job)
         gauges.add("stuck_runs", any(each.is_fault for each in reasons.of_run(progress)), run.job)
-        gauges.add("rows_done", progress.census.totals.done, run.job)
-        gauges.add("rows_failed", progress.census.totals.failed, run.job)
+        gauges.add("rows_done", progress.counts.totals.done, run.job)
+        gauges.add("rows_failed", progress.counts.totals.failed, run.job)
         gauges.add("rows_left", progress.left, run.job)
         gauges.add("rows_per_second", progress.rate or 0, run.job)

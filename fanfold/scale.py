@@ -5,8 +5,8 @@ from collections import Counter
 from statistics import median_low
 
 from fanfold.hosting.process import WORKER_THREADS
+from fanfold.status.fleet_state import FleetState, read_fleet
 from fanfold.status.progress import Progress
-from fanfold.status.snapshot import Snapshot, snapshot
 from fanfold_shared.model import lanes
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store import registry
@@ -26,27 +26,27 @@ def replicas(store: Store, queue: str | None = None, threads_per_replica: int | 
     """
     if threads_per_replica is not None and threads_per_replica < 1:
         raise UsageError(f"A replica has at least one thread, not {threads_per_replica}.")
-    with snapshot(store) as seen:
-        threads = _for_running_runs(seen, queue) + _for_waiting_runs(seen, queue)
-        return math.ceil(threads / (threads_per_replica or _usual_threads(seen, queue)))
+    with read_fleet(store) as fleet:
+        threads = _for_running_runs(fleet, queue) + _for_waiting_runs(fleet, queue)
+        return math.ceil(threads / (threads_per_replica or _usual_threads(fleet, queue)))
 
 
-def _usual_threads(seen: Snapshot, queue: str | None) -> int:
+def _usual_threads(fleet: FleetState, queue: str | None) -> int:
     threads = [
         count
-        for served in seen.live.lanes.values()
+        for served in fleet.live.lanes.values()
         for lane, count in served.items()
         if (name := lanes.queue_of(lane)) and queue in (None, name)
     ]
     return median_low(threads or [WORKER_THREADS])
 
 
-def _for_running_runs(seen: Snapshot, queue: str | None) -> int:
+def _for_running_runs(fleet: FleetState, queue: str | None) -> int:
     # Runs that have no limits of their own share their job's.
     wanted: Counter[tuple[str, int]] = Counter()
-    for run in runs.in_state(seen.connection, seen.namespace, "running"):
-        if queue in (None, run.queue) and run.home not in seen.live.lanes:
-            progress = Progress(seen, run)
+    for run in runs.in_state(fleet.connection, fleet.namespace, "running"):
+        if queue in (None, run.queue) and run.home not in fleet.live.lanes:
+            progress = Progress(fleet, run)
             allowance = progress.allowance
             has_own = run.concurrency or allowance.has_own_rate or not allowance.may_claim_next
             sharers = ("run", run.id) if has_own else ("job", run.job_id)
@@ -67,17 +67,17 @@ def _threads_for(progress: Progress) -> int:
     return max(min(math.ceil(seconds / SECONDS_PER_THREAD), progress.left), busy, 1)
 
 
-def _for_waiting_runs(seen: Snapshot, queue: str | None) -> int:
+def _for_waiting_runs(fleet: FleetState, queue: str | None) -> int:
     """One thread for each run that is due, and that `max_runs` would let start."""
     due: Counter[int] = Counter()
     going: Counter[int] = Counter()
-    for group in seen.live_runs:
+    for group in fleet.live_runs:
         if group.state != "waiting":
             going[group.job_id] += group.started
         elif queue in (None, group.queue):
             due[group.job_id] += group.due
     threads = 0
-    for job in jobs.with_ids(seen.connection, due) if due else ():
+    for job in jobs.with_ids(fleet.connection, due) if due else ():
         settings = registry.settings_of(job)
         room = settings.max_runs - going[job.id]
         threads += max(min(due[job.id], room, settings.concurrency or room), 0)

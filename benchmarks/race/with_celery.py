@@ -6,7 +6,7 @@ import sys
 from celery import Celery, signals
 
 from benchmarks.race import tasks
-from fanfold.cli.serving import collect_less_often
+from fanfold.cli.service import collect_less_often
 
 
 def make_app(broker_url, queue):

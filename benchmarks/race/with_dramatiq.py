@@ -6,7 +6,7 @@ import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 
 from benchmarks.race import tasks
-from fanfold.cli.serving import collect_less_often
+from fanfold.cli.service import collect_less_often
 
 
 class Tuning(dramatiq.Middleware):

@@ -24,7 +24,7 @@ _ATTEMPTS = 20  # with the backoff, the last attempt comes after about two hours
 _LONGEST_RETRY_SECONDS = 600
 _WEBHOOK_SECONDS = 10
 _RECEIVER_SECONDS = 30
-_CROWD = 10  # more alerts of one kind than this, due together, are sent as one
+_MERGE_ABOVE = 10  # more alerts of one kind than this, due together, are sent as one
 
 Receiver = Callable[[Alert], object]
 
@@ -54,7 +54,7 @@ class Alerter:
         taken = [
             self._take(together)
             for rows in alike.values()
-            for together in ([rows] if len(rows) > _CROWD else [[row] for row in rows])
+            for together in ([rows] if len(rows) > _MERGE_ABOVE else [[row] for row in rows])
         ]
         if deliveries := [delivery for delivery in taken if delivery]:
             self._deliver(deliveries)

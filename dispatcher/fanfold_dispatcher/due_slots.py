@@ -9,8 +9,7 @@ from fanfold_shared import schedules
 from fanfold_shared.model.rows import JobRow
 from fanfold_shared.schedules import After, Cron, Delay, Every, Schedule, Timetable
 from fanfold_shared.schedules.behind import LATE_SECONDS
-from fanfold_shared.schedules.days import Period, day_of
-from fanfold_shared.schedules.slots import Stride, slot_before, slots_after
+from fanfold_shared.schedules.slots import Period, Stride, day_of, slot_before, slots_after
 from fanfold_shared.store import registry
 from fanfold_shared.store.scheduling.firing import Tick
 

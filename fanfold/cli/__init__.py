@@ -8,13 +8,14 @@ from typing import Annotated
 
 import typer
 
-from fanfold.cli import looking, reconcile, roles, runs, schedules
-from fanfold.cli.common import AppOption, errors, output, plain
+from fanfold.cli import inspection, reconcile, roles, runs, schedules
+from fanfold.cli.console import errors, output, plain
+from fanfold.cli.options import AppOption
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (roles, runs, looking, schedules, reconcile):
+for module in (roles, runs, inspection, schedules, reconcile):
     cli.add_typer(module.commands)
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fanfold.cli.common import AppOption, JsonOption
+from fanfold.cli.options import AppOption, JsonOption
 from fanfold_shared.model.errors import UsageError
 
 commands = typer.Typer()
@@ -48,21 +48,21 @@ def reconcile_command(
     app_path: AppOption = None,
 ) -> None:
     """Compare two tables or CSV files by key. Exits 0 if equal, 1 if not, 2 if it cannot tell."""
-    from fanfold.cli import comparing  # every other command starts sooner without it
+    from fanfold.cli import reconcile_run
 
-    spelling: dict[str, Any] = {
+    csv_format: dict[str, Any] = {
         "encoding": encoding,
         "decimal": decimal,
         "date_format": date_format,
     }
     urls: dict[str, Any] = {}
     sides = [
-        comparing.side_of(left, "left", urls, left_where, spelling, tz=left_tz),
-        comparing.side_of(
-            right, "right", urls, right_where, spelling, tz=right_tz, columns=_pairs(mapping)
+        reconcile_run.parse_side(left, "left", urls, left_where, csv_format, tz=left_tz),
+        reconcile_run.parse_side(
+            right, "right", urls, right_where, csv_format, tz=right_tz, columns=_pairs(mapping)
         ),
     ]
-    sides = comparing.without_footers(sides, skip_footer, [left_skip_footer, right_skip_footer])
+    sides = reconcile_run.without_footers(sides, skip_footer, [left_skip_footer, right_skip_footer])
     is_for_amounts = tolerance and len(tolerance) == 1 and "=" not in tolerance[0]
     options = {
         "key": _names(key),
@@ -71,7 +71,7 @@ def reconcile_command(
         "tolerance": tolerance[0] if tolerance and is_for_amounts else _pairs(tolerance),
         "types": _pairs(types),
     }
-    are_equal = comparing.compare(
+    are_equal = reconcile_run.compare(
         sides, urls, options, app_path=app_path, threads=threads, export=export, as_json=as_json
     )
     raise typer.Exit(0 if are_equal else 1)

@@ -9,10 +9,15 @@ from typing import Annotated
 import typer
 
 from fanfold.app import App
-from fanfold.cli import logs
-from fanfold.cli.common import MOST_THREADS, AppOption, load_app, load_app_or_tables
-from fanfold.cli.logs import Format, FormatOption, Level, LevelOption
-from fanfold.cli.serving import Service, collect_less_often, dashboard, require_database_url
+from fanfold.cli.console import (
+    LogFormat,
+    LogFormatOption,
+    LogLevel,
+    LogLevelOption,
+    configure_logging,
+)
+from fanfold.cli.options import MOST_THREADS, AppOption, load_app, load_app_or_tables
+from fanfold.cli.service import Service, collect_less_often, dashboard, require_database_url
 from fanfold.hosting import health, signals
 from fanfold.hosting.process import PLANNER_THREADS, WORKER_THREADS, Process
 from fanfold.hosting.supervisor import Parent, Supervisor
@@ -40,11 +45,11 @@ def ticker(
     app: AppOption = None,
     health_port: HealthPort = None,
     health_host: HealthHost = LOOPBACK,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.info,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Fire schedules and recover from faults. Run two: one leads, and one stands by."""
-    stop = _begin(log_format, log_level)
+    stop = _set_up_process(log_format, log_level)
     loaded = load_app(app)
     require_database_url(loaded, "ticker")
     process = Process(loaded.deployment).add_ticker()
@@ -57,11 +62,11 @@ def planner(
     threads: Annotated[int, typer.Option(min=1, max=MOST_THREADS)] = PLANNER_THREADS,
     health_port: HealthPort = None,
     health_host: HealthHost = LOOPBACK,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.info,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Cut runs into shards."""
-    stop = _begin(log_format, log_level)
+    stop = _set_up_process(log_format, log_level)
     loaded = load_app(app)
     require_database_url(loaded, "planner")
     process = Process(loaded.deployment).add_planner(threads)
@@ -81,13 +86,13 @@ def worker(
     ] = None,
     health_port: HealthPort = None,
     health_host: HealthHost = LOOPBACK,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.info,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
     parent_pipe: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Do shards: call the jobs' handlers, and commit their progress."""
-    stop = _begin(log_format, log_level)
-    sizes = None if processes is None else _sizes(processes)
+    stop = _set_up_process(log_format, log_level)
+    sizes = None if processes is None else _parse_processes(processes)
     parent = None
     if parent_pipe is not None:
         # A child gets Ctrl-C twice, from the terminal and from its parent, so a second signal must
@@ -123,13 +128,13 @@ def web(
     port: Annotated[int, typer.Option(min=1, max=65535)] = WEB_PORT,
     health_port: HealthPort = None,
     health_host: HealthHost = LOOPBACK,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.info,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Serve the dashboard, its JSON API and the metrics."""
     from fanfold.web import check_address
 
-    stop = _begin(log_format, log_level)
+    stop = _set_up_process(log_format, log_level)
     loaded = load_app_or_tables(app)
     require_database_url(loaded, "web")
     check_address(loaded, host)
@@ -149,13 +154,13 @@ def serve(
     ] = None,
     health_port: HealthPort = None,
     health_host: HealthHost = LOOPBACK,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.info,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.info,
 ) -> None:
     """Be the whole fleet in one process: ticker, planner, worker and dashboard."""
     from fanfold.web import check_address
 
-    stop = _begin(log_format, log_level)
+    stop = _set_up_process(log_format, log_level)
     loaded = load_app(app)
     check_address(loaded, host)
     queues = sorted(_queues_of(loaded) or {"default"})
@@ -174,9 +179,9 @@ def serve(
         service.run("fleet", stop)
 
 
-def _begin(log_format: Format, log_level: Level) -> signals.Stop:
+def _set_up_process(log_format: LogFormat, log_level: LogLevel) -> signals.Stop:
     """Set up logging and signals, and return the flag that the first signal sets."""
-    logs.configure(log_format, log_level)
+    configure_logging(log_format, log_level)
     stop = signals.Stop()
     signals.on_signal(stop.set)
     return stop
@@ -189,7 +194,7 @@ def _service(app: App, roles: Process | Supervisor | None, host: str, port: int 
     return service
 
 
-def _sizes(text: str) -> range:
+def _parse_processes(text: str) -> range:
     if found := re.fullmatch(r"(\d{1,6})(?::(\d{1,6}))?", text):
         least, most = int(found[1]), int(found[2] or found[1])
         if max(least, 1) <= most <= MOST_PROCESSES:

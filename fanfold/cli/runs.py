@@ -10,21 +10,27 @@ import typer
 
 from fanfold import status
 from fanfold.app import App
-from fanfold.cli import logs
-from fanfold.cli.common import (
-    MOST_THREADS,
-    AppOption,
-    JsonOption,
+from fanfold.cli.console import (
+    LogFormat,
+    LogFormatOption,
+    LogLevel,
+    LogLevelOption,
+    configure_logging,
     errors,
-    load_app,
-    load_app_or_tables,
     output,
     plain,
 )
-from fanfold.cli.following import Bar, print_summary
-from fanfold.cli.logs import Format, FormatOption, Level, LevelOption
-from fanfold.cli.params import ParamOption, parse_params
-from fanfold.cli.serving import collect_less_often
+from fanfold.cli.options import (
+    MOST_THREADS,
+    AppOption,
+    JsonOption,
+    ParamOption,
+    load_app,
+    load_app_or_tables,
+    parse_params,
+)
+from fanfold.cli.progress import ProgressBar, print_summary
+from fanfold.cli.service import collect_less_often
 from fanfold.hosting import signals
 from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Run
@@ -58,14 +64,14 @@ def run(
     slot: Slot = None,
     rerun: Rerun = False,
     threads: Threads = WORKER_THREADS,
-    log_format: FormatOption = Format.text,
-    log_level: LevelOption = Level.warning,
+    log_format: LogFormatOption = LogFormat.text,
+    log_level: LogLevelOption = LogLevel.warning,
 ) -> None:
     """Do a run in this process. Exit with 1 unless it succeeds. Ctrl-C pauses it."""
-    logs.configure(log_format, log_level, above_bar=True)
+    configure_logging(log_format, log_level, above_bar=True)
     loaded = load_app(app)
     params = parse_params(param, loaded.get_job(job))
-    _do_here(
+    _run_in_process(
         loaded,
         app,
         job,
@@ -127,7 +133,7 @@ def cancel(run_id: RunId, app: AppOption = None) -> None:
     print_summary(loaded.store, loaded.get_run(run_id).cancel(), app)
 
 
-def _going_on(action: Callable[[Run], Run]) -> Callable[..., None]:
+def _reopening_command(action: Callable[[Run], Run]) -> Callable[..., None]:
     """Build the `resume` or the `retry` command. They differ only in how they reopen the run."""
 
     def command(
@@ -136,17 +142,17 @@ def _going_on(action: Callable[[Run], Run]) -> Callable[..., None]:
         here: Here = False,
         wait: Wait = False,
         threads: Threads = WORKER_THREADS,
-        log_format: FormatOption = Format.text,
-        log_level: LevelOption = Level.warning,
+        log_format: LogFormatOption = LogFormat.text,
+        log_level: LogLevelOption = LogLevel.warning,
     ) -> None:
-        logs.configure(log_format, log_level, above_bar=True)
+        configure_logging(log_format, log_level, above_bar=True)
         loaded = load_app(app) if here else load_app_or_tables(app)
         store, found = loaded.store, loaded.get_run(run_id)
         if here:
             loaded.get_job(found.job)
         action(found)
         if here or (_is_unserved(store, run_id) and found.job in loaded.deployment.jobs):
-            _do_here(
+            _run_in_process(
                 loaded,
                 app,
                 found.job,
@@ -173,9 +179,11 @@ def _is_unserved(store: Store, run_id: int) -> bool:
 
 
 _WHERE = "The fleet does it, or this process if no worker serves the run's queue."
-commands.command("resume", help=f"Go on with a paused run. {_WHERE}")(_going_on(Run.resume))
+commands.command("resume", help=f"Go on with a paused run. {_WHERE}")(
+    _reopening_command(Run.resume)
+)
 commands.command("retry", help=f"Do what a failed or cancelled run left undone. {_WHERE}")(
-    _going_on(Run.retry)
+    _reopening_command(Run.retry)
 )
 
 
@@ -210,11 +218,11 @@ def migrate(app: AppOption = None) -> None:
     output.print(plain(f"Fanfold's tables in {database} {state} at version {migrations.HEAD}."))
 
 
-def _do_here(
+def _run_in_process(
     app: App, path: str | None, job: str, do: Callable[[Callable[[int], None]], Run]
 ) -> NoReturn:
     """Do a run in this process with a progress bar, and exit. The first signal pauses the run."""
-    stop, bar, cure = signals.Stop(), Bar(app.store, job), ""
+    stop, bar, cure = signals.Stop(), ProgressBar(app.store, job), ""
 
     def ask_to_pause() -> None:
         news = "Pausing when the batches in hand commit. A second signal exits at once."
@@ -251,7 +259,7 @@ def _follow(store: Store, followed: Run) -> None:
     """Wait until the fleet ends the run or it is paused, through any outage of the database."""
     stop, problem = signals.Stop(), None
     signals.on_signal(stop.set, before_exit=_show_cursor)
-    with Bar(store, followed.job).shown() as bar:
+    with ProgressBar(store, followed.job).shown() as bar:
         while not stop.wait(0.1):
             try:
                 if control.find(store, followed.id).state not in ("waiting", "running"):

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from fanfold.app import App
-from fanfold.cli.common import AppOption, JsonOption, load_app_or_tables, output, plain
-from fanfold.cli.params import ParamOption, parse_params
+from fanfold.cli.console import output, plain
+from fanfold.cli.options import AppOption, JsonOption, ParamOption, load_app_or_tables, parse_params
 from fanfold_shared import schedules
 from fanfold_shared.model.error_text import in_words, without_passwords
 from fanfold_shared.model.errors import UsageError

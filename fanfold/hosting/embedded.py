@@ -21,7 +21,7 @@ from fanfold_shared.store.core import ENDED, WAKE, Store
 from fanfold_shared.store.work import control
 
 log = logging.getLogger("fanfold")
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 # Creates or finds the run to do, and returns its id. It takes the store, the job's id and this
 # node's id.
@@ -70,7 +70,7 @@ def run_here(
     with process:
         run_id = begin(store, job_id, node.id)
         try:
-            _see_through(store, run_id, node.id, changed, watch)
+            _wait_for_end(store, run_id, node.id, changed, watch)
         except KeyboardInterrupt as interrupt:
             # Stop the handlers first: on SQLite, the pause needs the write lock that they hold.
             process.wind_down()
@@ -82,7 +82,7 @@ def run_here(
     return run_id
 
 
-def _see_through(
+def _wait_for_end(
     store: Store, run_id: int, node: str, changed: threading.Event, watch: Callable[[int], None]
 ) -> None:
     """Wait until the run ends or is paused. Take over it and earlier runs if nobody serves them."""
@@ -106,5 +106,5 @@ def _see_through(
         except Exception as error:
             if not is_transient(error):
                 raise
-        changed.wait(_LOOK_SECONDS)
+        changed.wait(_POLL_SECONDS)
         changed.clear()

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
-from types import TracebackType
 from typing import Self
 
 from fanfold_dispatcher.leader import Leader
@@ -96,12 +95,7 @@ class Process:
         if self._worker:
             self._worker.stop()
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         """Checkpoint, hand everything back and leave. The lease is renewed until then."""
         node = self.node
         self.wind_down()
@@ -118,8 +112,8 @@ class Process:
         node.store.transport.close()
 
 
-def _if_possible(farewell: Callable[[], None]) -> None:
+def _if_possible(sign_off: Callable[[], None]) -> None:
     try:
-        farewell()
+        sign_off()
     except Exception as error:
         log.warning("Could not sign off, so the lease will expire: %s", in_words(error))

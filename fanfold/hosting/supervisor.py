@@ -13,14 +13,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from types import TracebackType
 from typing import Self
 
 from fanfold.hosting.health import Problem
 from fanfold_shared.runtime.loop import Loop
 
 log = logging.getLogger("fanfold")
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 _REPORT_SECONDS = 0.5
 _SILENT_SECONDS = 30.0  # a child that is silent for this long is reported as frozen
 _ORPHAN_SECONDS = 3.0  # how long a child has to checkpoint once its parent is gone
@@ -89,12 +88,7 @@ class Supervisor:
             loop.start()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         for loop in self._loops:
             loop.stop()
         self._keeper.join()
@@ -126,7 +120,7 @@ class Supervisor:
         size = min(self._size, self._sizes[-1] - len(self._leaving))
         while len(self._children) < size and time.monotonic() >= self._start_at:
             self._children.append(Child(self._command))
-        return _LOOK_SECONDS
+        return _POLL_SECONDS
 
     def _shrink_to(self, size: int) -> None:
         while len(self._children) > size:

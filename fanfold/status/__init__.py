@@ -4,10 +4,9 @@ Each view is a function of a `Store`, and gives a bounded answer made of `models
 job or state is a UsageError.
 """
 
-from fanfold.status.of_fleet import overview, workers
-from fanfold.status.of_jobs import job, jobs, unregistered
-from fanfold.status.of_runs import failed_rows, run, runs, why
-from fanfold.status.of_shards import timeline, tree
+from fanfold.status.fleet_views import overview, workers
+from fanfold.status.job_views import job, jobs, unregistered
+from fanfold.status.run_views import failed_rows, run, runs, timeline, tree, why
 
 __all__ = [
     "failed_rows",

@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from fanfold.app import App
 from fanfold.status import plan_preview, reasons
+from fanfold.status.fleet_state import read_fleet
 from fanfold.status.models import Reason, Text
-from fanfold.status.snapshot import snapshot
 from fanfold_shared.db import writers
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import lanes
@@ -17,7 +17,7 @@ from fanfold_shared.model.errors import Unreachable, UsageError
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.sources import Source
 from fanfold_shared.store import live_code, migrate, registry
-from fanfold_shared.store.reports import fleet
+from fanfold_shared.store.reports import fleet as fleet_reports
 
 _BROKER_SECONDS = 10.0
 _NO_SHARD = 0  # no shard has this id, so a planner ignores the test message
@@ -66,7 +66,7 @@ def _because(name: str, reason: Reason) -> Check:
 def _database(name: str, database: Database) -> Check:
     try:
         with database.reading() as connection:
-            fleet.now(connection)
+            fleet_reports.now(connection)
     except Exception as error:
         return _fault(name, in_words(error), "Start the database, or correct its URL.")
     return _ok(name, f"{database} answers.")
@@ -116,28 +116,28 @@ def _broker(app: App) -> Check:
 
 def _fleet(app: App) -> Iterator[Check]:
     jobs = app.deployment.jobs.values()
-    with snapshot(app.store) as seen:
-        if seen.leader:
-            yield _ok("leader", f"{seen.leader} leads.")
+    with read_fleet(app.store) as fleet:
+        if fleet.leader:
+            yield _ok("leader", f"{fleet.leader} leads.")
         else:
             yield _because("leader", reasons.NO_TICKER)
-        if threads := seen.live.threads(lanes.PLAN):
+        if threads := fleet.live.threads(lanes.PLAN):
             yield _ok("planners", f"Threads: {threads}.")
         elif not jobs or not all(job.is_plain for job in jobs):
             yield _because("planners", reasons.unserved(lanes.PLAN))
-        queues = {job.options.queue for job in jobs} | {queue.name for queue in seen.queues()}
+        queues = {job.options.queue for job in jobs} | {queue.name for queue in fleet.queues()}
         for queue in sorted(queues or {"default"}):
             name, lane = f"queue {queue}", lanes.for_queue(queue)
-            serving = seen.live.serving(lane)
+            serving = fleet.live.serving(lane)
             own = {job.name for job in jobs if job.options.queue == queue}
             if not serving:
                 yield _because(name, reasons.unserved(lane))
-            elif lacking := sorted(own - fleet.jobs_known_to(seen.connection, serving)):
+            elif lacking := sorted(own - fleet_reports.jobs_known_to(fleet.connection, serving)):
                 message = f"No worker's code has {', '.join(lacking[:10])}."
                 yield _fault(name, message, "Restart the workers with this code.")
             else:
-                yield _ok(name, f"Workers: {len(serving)}. Threads: {seen.live.threads(lane)}.")
-        for reason in (*reasons.broker_problems(seen), *reasons.silent_nodes(seen, seen.nodes)):
+                yield _ok(name, f"Workers: {len(serving)}. Threads: {fleet.live.threads(lane)}.")
+        for reason in (*reasons.broker_problems(fleet), *reasons.silent_nodes(fleet, fleet.nodes)):
             yield _because("processes", reason)
     for name, (newest, other, settings) in live_code.disagreements(app.store).items():
         message = (

@@ -1,20 +1,25 @@
-"""What the terminal, the JSON API and the dashboard show. Times are aware, in UTC.
+"""The models that the terminal, the JSON API and the dashboard show, with their paging and times.
 
-Fields of type `Text` may hold users' text. Passwords in URLs are hidden here; escaping is left
-to whoever displays it.
+Times are aware, in UTC. Fields of type `Text` may hold users' text. Passwords in URLs are hidden
+here; escaping is left to whoever displays it.
 """
 
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar, overload
 
 from pydantic import AfterValidator, BaseModel
 
 from fanfold_shared.model.error_text import without_passwords
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.states import RunState as RunState
 
 Text = Annotated[str, AfterValidator(without_passwords)]
 Item = TypeVar("Item")
+
+PAGE = 50
+LARGEST_PAGE = 500
 
 
 class Page(BaseModel, Generic[Item]):
@@ -266,3 +271,40 @@ class Overview(BaseModel):
     recent: list[RunSummary]
     alerts: list[Alert]
     problems: list[Reason]
+
+
+@overload
+def to_datetime(seconds: float) -> datetime: ...
+@overload
+def to_datetime(seconds: None) -> None: ...
+def to_datetime(seconds: float | None) -> datetime | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC)
+
+
+def format_duration(seconds: float) -> str:
+    """Such as "0.4 s", "3 min 20 s" or "2 d 4 h"."""
+    for size, unit, small, small_unit in (
+        (86400, "d", 3600, "h"),
+        (3600, "h", 60, "min"),
+        (60, "min", 1, "s"),
+    ):
+        if seconds >= size:
+            return f"{seconds // size:.0f} {unit} {seconds % size // small:.0f} {small_unit}"
+    return f"{max(seconds, 0):.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def rows_to_read(limit: int) -> int:
+    """How many rows to read, so as to know whether another page follows."""
+    if not 1 <= limit <= LARGEST_PAGE:
+        raise UsageError(f"A page holds 1 to {LARGEST_PAGE} items, not {limit}.")
+    return limit + 1
+
+
+def check_id(value: int | None) -> None:
+    if value is not None and not 0 <= value < 2**63:
+        raise UsageError(f"{value} is not an id. Pass one from an earlier answer.")
+
+
+def paged(rows: Sequence[object], limit: int, items: list[Item], key: str = "id") -> Page[Item]:
+    """A page of `items`. `rows` has one row more than `limit` if another page follows."""
+    return Page(items=items, next=getattr(rows[limit - 1], key) if len(rows) > limit else None)

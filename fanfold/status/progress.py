@@ -1,30 +1,41 @@
-"""How far a run has got, and how fast it goes."""
+"""How far a run has got and how fast it goes, with a cache for what is costly to read."""
 
+import threading
+import time
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from fanfold.status.common import moment, reused
-from fanfold.status.snapshot import Snapshot
+from fanfold.status.fleet_state import FleetState
+from fanfold.status.models import to_datetime
 from fanfold_shared.model.allowance import Allowance
 from fanfold_shared.model.job_settings import JobSettings
-from fanfold_shared.model.rows import RunWithSettings
+from fanfold_shared.model.rows import RunRow, RunWithSettings
 from fanfold_shared.model.states import OPEN
-from fanfold_shared.store.reports import fleet, shards
+from fanfold_shared.store.reports import fleet as fleet_reports
+from fanfold_shared.store.reports import shards
 from fanfold_shared.store.work import settle, totals
 
 RECENT_SECONDS = 15.0
 _SAMPLE = 200
+_SHARDS_PER_SECOND = 10_000  # an answer that read this many shards is cached for a second
+_FEW_SHARDS = 2_000  # an answer that read no more is not cached
+_CACHE_SIZE = 256
+
+Answer = TypeVar("Answer")
+_cache: dict[Hashable, tuple[float, Any]] = {}
+_cache_lock = threading.Lock()
 
 
-class Census(NamedTuple):
+class ShardCounts(NamedTuple):
     """A run's totals, and its unfinished shards in groups."""
 
     totals: totals.Totals
     groups: list[shards.UnfinishedShards]
 
 
-class _Stint(NamedTuple):
+class _ShardTiming(NamedTuple):
     """A shard's time from its claim to its last checkpoint."""
 
     done: int
@@ -35,8 +46,8 @@ class _Stint(NamedTuple):
 class Progress:
     """The figures of one run. Each is read from the database when it is first asked for."""
 
-    def __init__(self, seen: Snapshot, run: RunWithSettings) -> None:
-        self.seen = seen
+    def __init__(self, fleet: FleetState, run: RunWithSettings) -> None:
+        self.fleet = fleet
         self.run = run
         self.settings = JobSettings.of(run.definition, run.overrides)
         self.allowance = Allowance.of(self.settings, run)
@@ -44,26 +55,28 @@ class Progress:
         self.concurrency = run.concurrency or self.settings.concurrency
 
     @cached_property
-    def census(self) -> Census:
-        run, connection = self.run, self.seen.connection
+    def counts(self) -> ShardCounts:
+        run, connection = self.run, self.fleet.connection
         if run.state == "succeeded" or run.started_at is None:
-            return Census(totals.Totals(run.done, 0, 0, run.counters), [])
+            return ShardCounts(totals.Totals(run.done, 0, 0, run.counters), [])
 
-        def read() -> tuple[Census, int]:
-            groups = shards.unfinished(connection, run.id, self.seen.now)
-            return Census(totals.read(connection, run.id), groups), sum(g.shards for g in groups)
+        def read() -> tuple[ShardCounts, int]:
+            groups = shards.unfinished(connection, run.id, self.fleet.now)
+            return ShardCounts(totals.read(connection, run.id), groups), sum(
+                g.shards for g in groups
+            )
 
-        return reused(run, "census", read)
+        return cached(run, "counts", read)
 
     @cached_property
     def open(self) -> list[shards.UnfinishedShards]:
-        return [group for group in self.census.groups if group.state in OPEN]
+        return [group for group in self.counts.groups if group.state in OPEN]
 
     @cached_property
-    def running(self) -> list[fleet.RunningShard]:
+    def running(self) -> list[fleet_reports.RunningShard]:
         """Its running shards, the one that has gone longest without a checkpoint first."""
-        running = fleet.running(self.seen.connection, self.run.id, by="run_id")
-        return sorted(running, key=self.seen.checkpoint_age, reverse=True)
+        running = fleet_reports.running(self.fleet.connection, self.run.id, by="run_id")
+        return sorted(running, key=self.fleet.checkpoint_age, reverse=True)
 
     @property
     def is_planning(self) -> bool:
@@ -71,21 +84,21 @@ class Progress:
 
     @property
     def left(self) -> int:
-        groups = self.census.groups
+        groups = self.counts.groups
         return sum(int(group.rows_left) for group in groups if group.state != "failed")
 
     @cached_property
-    def _sample(self) -> tuple[list[_Stint], float]:
+    def _sample(self) -> tuple[list[_ShardTiming], float]:
         """The running and latest finished shards, and the time since which none is left out."""
         sample: list[shards.Pace] = [*self.running]
         since = self.run.started_at or 0.0
         for state in ("closed", "done"):
-            latest = shards.latest(self.seen.connection, self.run.id, state, _SAMPLE)
+            latest = shards.latest(self.fleet.connection, self.run.id, state, _SAMPLE)
             sample += latest
             if len(latest) == _SAMPLE:
-                since = max(since, min(shard.progressed_at or self.seen.now for shard in latest))
+                since = max(since, min(shard.progressed_at or self.fleet.now for shard in latest))
         stints = [
-            _Stint(shard.done, shard.started_at, shard.progressed_at or 0)
+            _ShardTiming(shard.done, shard.started_at, shard.progressed_at or 0)
             for shard in sample
             if shard.kind == "work" and shard.done
         ]
@@ -94,11 +107,11 @@ class Progress:
     @cached_property
     def rate(self) -> float | None:
         """Rows a second: lately while it runs, and overall once it has ended."""
-        run, now = self.run, self.seen.now
+        run, now = self.run, self.fleet.now
         if run.started_at is None or self.settings.plain:
             return None
         if run.ended_at:
-            return float(self.census.totals.done / max(run.ended_at - run.started_at, 0.001))
+            return float(self.counts.totals.done / max(run.ended_at - run.started_at, 0.001))
         if run.state != "running":
             return None
         sample, complete_since = self._sample
@@ -118,7 +131,7 @@ class Progress:
     def row_seconds(self) -> float | None:
         """The time that one thread needs for a row."""
         # Workers' own figures are the most recent, and leave out waiting for `rate=`.
-        reports = (self.seen.report_on(shard).get("row_seconds") for shard in self.running)
+        reports = (self.fleet.report_on(shard).get("row_seconds") for shard in self.running)
         if reported := [seconds for seconds in reports if seconds]:
             return fmean(reported)
         sample, _ = self._sample
@@ -132,18 +145,18 @@ class Progress:
 
     def summary(self) -> dict[str, Any]:
         """The fields of a `RunSummary`."""
-        run, sums = self.run, self.census.totals
+        run, sums = self.run, self.counts.totals
         past = sums.done + sums.failed
         progress = past / (past + self.left) if past + self.left else None
         error = run.error
         if run.state == "failed" and not error:
-            error = settle.last_error(self.seen.connection, run.id)
+            error = settle.last_error(self.fleet.connection, run.id)
         times = ("created_at", "start_at", "started_at", "ended_at")
         same = ("id", "job", "state", "origin", "key", "queue", "scheduled_for", "slots", "reason")
         return {
             **{name: getattr(run, name) for name in same},
-            **{name: moment(getattr(run, name)) for name in times},
-            "seconds": run.started_at and max((run.ended_at or self.seen.now) - run.started_at, 0),
+            **{name: to_datetime(getattr(run, name)) for name in times},
+            "seconds": run.started_at and max((run.ended_at or self.fleet.now) - run.started_at, 0),
             "items_done": sums.done,
             "items_failed": sums.failed,
             "items_left": self.left,
@@ -152,3 +165,28 @@ class Progress:
             "counters": sums.counters,
             "error": error,
         }
+
+
+def cached(run: RunRow, aspect: str, read: Callable[[], tuple[Answer, int]]) -> Answer:
+    """Call `read`, or return its cached answer for this `aspect` of the run.
+
+    `read` returns the answer and the number of shards that it read. The more shards, the longer the
+    answer is cached (5 s for 50,000), so that watching a huge run does not load the database. A
+    pause, a retry or the run's end changes the cache key, and so shows at once.
+    """
+    key = (aspect, run.token, run.state, run.revision, run.pruned_at)
+    expires, answer = _cache.get(key, (0.0, None))
+    if time.monotonic() >= expires:
+        answer, shards = read()
+        if shards > _FEW_SHARDS:
+            with _cache_lock:
+                _cache.pop(key, None)
+                _cache[key] = (time.monotonic() + shards / _SHARDS_PER_SECOND, answer)
+                if len(_cache) > _CACHE_SIZE:
+                    del _cache[next(iter(_cache))]
+    return answer  # type: ignore[no-any-return]
+
+
+def clear_cache() -> None:
+    with _cache_lock:
+        _cache.clear()

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
-from fanfold.status.common import briefly, moment
-from fanfold.status.models import Reason
+from fanfold.status.fleet_state import SILENT_SECONDS, FleetState
+from fanfold.status.models import Reason, format_duration, to_datetime
 from fanfold.status.progress import Progress
-from fanfold.status.snapshot import SILENT_SECONDS, Snapshot
 from fanfold_shared.model import lanes
-from fanfold_shared.store.reports import fleet, runs, shards
+from fanfold_shared.store.reports import fleet as fleet_reports
+from fanfold_shared.store.reports import runs, shards
 
 STUCK_SECONDS = 10.0  # a batch that runs for longer is reported as a fault
 _MOST_OF_A_KIND = 3
@@ -22,7 +22,7 @@ NO_TICKER = Reason(
 
 def of_run(progress: Progress) -> list[Reason]:
     """What holds the run up, faults first."""
-    run, seen = progress.run, progress.seen
+    run, fleet = progress.run, progress.fleet
     if run.state == "paused":
         cure = f"Go on with `fanfold resume {run.id}`, or end it with `fanfold cancel {run.id}`."
         return [Reason(code="paused", message="It is paused.", cure=cure, is_fault=False)]
@@ -35,20 +35,20 @@ def of_run(progress: Progress) -> list[Reason]:
     else:
         return []
     needs_leader |= any(reason.code in _ENDED_BY_THE_LEADER for reason in reasons)
-    if needs_leader and not run.home and not seen.leader:
+    if needs_leader and not run.home and not fleet.leader:
         reasons.append(NO_TICKER)
     return sorted(reasons, key=lambda reason: not reason.is_fault)
 
 
-def of_fleet(seen: Snapshot) -> list[Reason]:
-    reasons = [] if seen.leader else [NO_TICKER]
-    waited_on = (lane for lane, state in seen.shards_on if state == "queued")
+def of_fleet(fleet: FleetState) -> list[Reason]:
+    reasons = [] if fleet.leader else [NO_TICKER]
+    waited_on = (lane for lane, state in fleet.shards_on if state == "queued")
     reasons += [
         unserved(lane)
         for lane in sorted(waited_on)
-        if not seen.live.threads(lane) and not lanes.node_of(lane)
+        if not fleet.live.threads(lane) and not lanes.node_of(lane)
     ]
-    return [*reasons, *broker_problems(seen), *silent_nodes(seen, seen.nodes)]
+    return [*reasons, *broker_problems(fleet), *silent_nodes(fleet, fleet.nodes)]
 
 
 def unserved(lane: str) -> Reason:
@@ -61,9 +61,9 @@ def unserved(lane: str) -> Reason:
     return Reason(code="no_planner", message="No planner is running.", cure=cure)
 
 
-def broker_problems(seen: Snapshot) -> list[Reason]:
+def broker_problems(fleet: FleetState) -> list[Reason]:
     hosts: dict[str, set[str]] = {}
-    for node in map(seen.nodes.__getitem__, seen.live.lanes):
+    for node in map(fleet.nodes.__getitem__, fleet.live.lanes):
         if node.problem:
             hosts.setdefault(node.problem, set()).add(node.host)
     return [
@@ -77,34 +77,35 @@ def broker_problems(seen: Snapshot) -> list[Reason]:
     ]
 
 
-def silent_nodes(seen: Snapshot, node_ids: Collection[str]) -> list[Reason]:
-    nodes = [seen.nodes[node_id] for node_id in sorted(node_ids) if node_id in seen.nodes]
+def silent_nodes(fleet: FleetState, node_ids: Collection[str]) -> list[Reason]:
+    nodes = [fleet.nodes[node_id] for node_id in sorted(node_ids) if node_id in fleet.nodes]
     return [
         Reason(
             code="silent_node",
             message=f"Process {node.pid} on {node.host} has been silent for "
-            f"{briefly(seen.silence(node))}. It is dead, frozen or cut off from the database.",
+            f"{format_duration(fleet.silence(node))}. "
+            "It is dead, frozen or cut off from the database.",
             cure="The leading ticker gives its shards to others once its lease is over.",
         )
         for node in nodes
-        if seen.silence(node) > SILENT_SECONDS
+        if fleet.silence(node) > SILENT_SECONDS
     ][:_MOST_OF_A_KIND]
 
 
 def _waiting(progress: Progress) -> Iterator[Reason]:
-    run, seen, max_runs = progress.run, progress.seen, progress.settings.max_runs
+    run, fleet, max_runs = progress.run, progress.fleet, progress.settings.max_runs
     if run.waits_for and run.reason:
         cure = "A ticker releases it."
         yield Reason(code="schedule", message=run.reason, cure=cure, is_fault=False)
-    elif run.start_at > seen.now:
+    elif run.start_at > fleet.now:
         yield Reason(
             code="start_time",
-            message=f"It starts at {moment(run.start_at):%Y-%m-%d %H:%M:%S} UTC, "
-            f"in {briefly(run.start_at - seen.now)}.",
+            message=f"It starts at {to_datetime(run.start_at):%Y-%m-%d %H:%M:%S} UTC, "
+            f"in {format_duration(run.start_at - fleet.now)}.",
             cure="Wait, or cancel it and trigger it again.",
             is_fault=False,
         )
-    elif len(going := runs.going(seen.connection, run.job_id, max_runs)) >= max_runs:
+    elif len(going := runs.going(fleet.connection, run.job_id, max_runs)) >= max_runs:
         ahead = going[0]
         is_paused = ahead.state == "paused"
         yield Reason(
@@ -120,22 +121,22 @@ def _waiting(progress: Progress) -> Iterator[Reason]:
 
 
 def _running(progress: Progress) -> Iterator[Reason]:
-    run, seen = progress.run, progress.seen
-    troubles = shards.troubles(seen.connection, [g.troubled for g in progress.open if g.troubled])
+    run, fleet = progress.run, progress.fleet
+    troubles = shards.troubles(fleet.connection, [g.troubled for g in progress.open if g.troubled])
     if run.held_since:
         yield Reason(
             code="held",
             message=f"Nearly every row fails, so it has held back for "
-            f"{briefly(seen.now - run.held_since)}.{_last_error(troubles)}",
+            f"{format_duration(fleet.now - run.held_since)}.{_last_error(troubles)}",
             cure="Mend what the handler depends on. The run probes, and goes on by itself.",
         )
     waiting_on = {group.lane for group in progress.open}
     for lane in sorted(waiting_on):
         yield from _on_lane(progress, lane, [each for each in troubles if each.lane == lane])
     if not run.home and any(group.state == "queued" for group in progress.open):
-        yield from broker_problems(seen)
+        yield from broker_problems(fleet)
     owners = {shard.owner for shard in progress.running}
-    yield from silent_nodes(seen, owners | set(filter(None, map(lanes.node_of, waiting_on))))
+    yield from silent_nodes(fleet, owners | set(filter(None, map(lanes.node_of, waiting_on))))
     yield from _stuck(progress)
     if progress.allowance.rate and progress.left:
         yield Reason(
@@ -148,10 +149,10 @@ def _running(progress: Progress) -> Iterator[Reason]:
 
 def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> Iterator[Reason]:
     """Why none of the run's shards on this lane is making progress. Nothing if one is."""
-    seen = progress.seen
+    fleet = progress.fleet
     groups = [group for group in progress.open if group.lane == lane]
     waiting = [group for group in groups if group.state != "running"]
-    threads = seen.live.threads(lane)
+    threads = fleet.live.threads(lane)
     if not threads:
         if waiting and not lanes.node_of(lane):
             yield unserved(lane)
@@ -168,14 +169,14 @@ def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> I
         return  # `_running` reports the rate limit
     elif all(group.delayed == group.shards for group in waiting):
         due = min((group.next_due for group in waiting if group.next_due), default=None)
-        when = "after the other rows" if due is None else f"in {briefly(due - seen.now)}"
+        when = "after the other rows" if due is None else f"in {format_duration(due - fleet.now)}"
         yield Reason(
             code="backoff",
             message=f"What is left is tried again {when}.{_last_error(troubles)}",
             cure="Wait, or mend the cause before the attempts run out.",
             is_fault=False,
         )
-    elif seen.shards_on[lane, "running"] >= threads:
+    elif fleet.shards_on[lane, "running"] >= threads:
         yield Reason(
             code="busy",
             message=f"Every thread that could take it ({threads}) is busy with other runs.",
@@ -192,9 +193,9 @@ def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> I
 
 
 def _other_code(progress: Progress, lane: str, error: str) -> Reason:
-    seen, run = progress.seen, progress.run
+    fleet, run = progress.fleet, progress.run
     role = "planner" if lane == lanes.PLAN else "worker"
-    if run.job not in fleet.jobs_known_to(seen.connection, seen.live.serving(lane)):
+    if run.job not in fleet_reports.jobs_known_to(fleet.connection, fleet.live.serving(lane)):
         return Reason(
             code="unknown_job",
             message=f"No {role} that could take it has the job {run.job!r} in its code.",
@@ -208,15 +209,16 @@ def _other_code(progress: Progress, lane: str, error: str) -> Reason:
 
 
 def _stuck(progress: Progress) -> Iterator[Reason]:
-    seen = progress.seen
-    with_stacks = [shard for shard in progress.running if seen.report_on(shard).get("stack")]
-    for shard in map(seen.activity, with_stacks[:_MOST_OF_A_KIND]):
+    fleet = progress.fleet
+    with_stacks = [shard for shard in progress.running if fleet.report_on(shard).get("stack")]
+    for shard in map(fleet.activity, with_stacks[:_MOST_OF_A_KIND]):
         seconds = shard.batch_seconds or 0
         is_batch = shard.kind == "work" and not progress.settings.plain
         at = f", and is at row {shard.key}" if is_batch and shard.key else ""
         yield Reason(
             code="stuck",
-            message=f"The handler on {shard.node} has been in one call for {briefly(seconds)}{at}.",
+            message=f"The handler on {shard.node} has been in one call for "
+            f"{format_duration(seconds)}{at}.",
             cure="The stack shows what it waits for. Release that, or restart that process; "
             "the job's timeout= ends such calls unaided.",
             is_fault=is_batch and seconds > STUCK_SECONDS,

@@ -10,11 +10,12 @@ from pydantic import ValidationError
 from fanfold import status
 from fanfold.app import App
 from fanfold.reconcile import differences
-from fanfold.status.models import RunState
+from fanfold.status.models import PAGE, RunState
 from fanfold.web import actions, forms
 from fanfold.web.actions import TheApp
+from fanfold.web.api import reconciliation_summary
 from fanfold.web.forms import Form
-from fanfold.web.rendering import page, see
+from fanfold.web.rendering import page, redirect
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.settings import faults_of
 
@@ -66,7 +67,7 @@ def trigger(request: Request, app: TheApp, name: str, form: Form) -> Response:
         return _job_page(request, app, name, form, f"{faults_of(error)}.")
     except UsageError as error:
         return _job_page(request, app, name, form, str(error))
-    return see(request, f"/runs/{run_id}")
+    return redirect(request, f"/runs/{run_id}")
 
 
 @router.post("/jobs/{name}/schedule/{action}")
@@ -74,7 +75,7 @@ def act_on_schedule(
     request: Request, app: TheApp, name: str, action: actions.ScheduleAction
 ) -> Response:
     actions.act_on_schedule(app, name, action)
-    return see(request, f"/jobs/{name}")
+    return redirect(request, f"/jobs/{name}")
 
 
 @router.get("/runs")
@@ -119,15 +120,29 @@ def set_limits(request: Request, app: TheApp, run_id: int, form: Form) -> Respon
     names = actions.Limits.model_fields
     asked = {name: form.get(name) for name in names if form.get(name) != form.get(f"was.{name}")}
     actions.Limits.model_validate(asked).apply(app, run_id)
-    return see(request, f"/runs/{run_id}")
+    return redirect(request, f"/runs/{run_id}")
 
 
 @router.post("/runs/{run_id}/{action}")
 def act_on_run(request: Request, app: TheApp, run_id: int, action: actions.RunAction) -> Response:
     actions.act_on_run(app, run_id, action)
-    return see(request, f"/runs/{run_id}")
+    return redirect(request, f"/runs/{run_id}")
 
 
 @router.get("/workers")
 def workers(request: Request, app: TheApp, after: str | None = None) -> Response:
     return page(request, "workers.html", workers=status.workers(app.store, after))
+
+
+@router.get("/runs/{run_id}/differences")
+def differences_page(
+    request: Request, app: TheApp, run_id: int, kind: str = "", after: int | None = None
+) -> Response:
+    return page(
+        request,
+        "differences.html",
+        run=app.get_run(run_id),
+        summary=reconciliation_summary(app, run_id),
+        found=differences.page(app.store, run_id, kind or None, after, PAGE),
+        kind=kind,
+    )

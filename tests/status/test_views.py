@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from prometheus_client.parser import text_string_to_metric_families
 
 from fanfold import Cron, Permanent, Range, metrics, scale, status
-from fanfold.status import of_shards
+from fanfold.status import run_views
 from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.model.errors import UsageError
 from tests.status import history
@@ -99,7 +99,7 @@ def test_a_big_runs_timeline_is_merged_and_loses_nothing(app):
     history.add_shards(app, [run_id], 4_000)
     timeline = status.timeline(app.store, run_id)
     spans = [span for track in timeline.tracks for span in track.spans]
-    assert timeline.is_merged and len(spans) <= of_shards.MOST_SPANS + timeline.slots
+    assert timeline.is_merged and len(spans) <= run_views.MOST_SPANS + timeline.slots
     assert sum(span.shards for span in spans) == timeline.shards == 4_000
     assert timeline.evenness == pytest.approx(1)
 

@@ -6,9 +6,8 @@ import traceback
 import pytest
 
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.transport.rabbit import RabbitTransport
+from fanfold_shared.transport.rabbit import RabbitTransport, parse_hosts
 from fanfold_shared.transport.rabbit_publisher import MOST_WAITING
-from fanfold_shared.transport.rabbit_urls import parse_hosts
 from tests.proxy import Proxy
 from tests.transport.conftest import LANE, Taker
 from tests.waiting import wait_until

@@ -58,7 +58,7 @@ class LocalTransport:
         # Shards that were left to others, and when each was first offered to this process again.
         self._declined: dict[int, float | None] = {}
         self._interval = _SHORTEST_POLL_SECONDS
-        self._poller = Loop("poller", self._look)
+        self._poller = Loop("poller", self._poll_idle_lanes)
 
     def publish(self, lane: str, shard_ids: Sequence[int]) -> None:
         if line := self._lanes.get(lane):
@@ -97,12 +97,12 @@ class LocalTransport:
     def close(self) -> None:
         self._poller.stop()
 
-    def _look(self) -> float:
+    def _poll_idle_lanes(self) -> float:
         """Poll the database for lanes with idle threads. Poll less often while nothing is found."""
-        hungry = [
+        idle = [
             name for name, lane in self._lanes.copy().items() if lane.waiting and not lane.shards
         ]
-        found = list(self._poll(hungry)) if hungry else []
+        found = list(self._poll(idle)) if idle else []
         for lane, shard_id in found:
             self.publish(lane, [shard_id])
         slower = min(self._interval * 1.25, _LONGEST_POLL_SECONDS)

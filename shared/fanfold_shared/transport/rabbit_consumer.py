@@ -13,7 +13,7 @@ from typing import Any
 import pika
 from pika.adapters.thread_safe_connection import Channel
 
-from fanfold_shared.transport.rabbit_link import LOOK_SECONDS, Link, log
+from fanfold_shared.transport.rabbit_connection import CHECK_SECONDS, ManagedConnection, log
 
 MOST_QUEUED_NOTIFICATIONS = 100
 SUBSCRIBE_SECONDS = 5.0
@@ -45,7 +45,9 @@ class Delivery:
 class RabbitInbox:
     """A consumer with a prefetch of one: until it acknowledges, it is sent nothing more."""
 
-    def __init__(self, lane: str, lock: threading.RLock, wake_link: Callable[[], None]) -> None:
+    def __init__(
+        self, lane: str, lock: threading.RLock, wake_connection: Callable[[], None]
+    ) -> None:
         self.lane = lane
         self.changed = threading.Condition(lock)
         self.consumer_tag: str | None = None
@@ -53,7 +55,7 @@ class RabbitInbox:
         self.waiting = False
         self.has_stepped_aside = False
         self.closed = False
-        self._wake_link = wake_link
+        self._wake_connection = wake_connection
 
     def take(self, timeout: float | None = None) -> int | None:
         with self.changed:
@@ -63,7 +65,7 @@ class RabbitInbox:
                 self.delivery.settle()
                 self.delivery = None
             if self.consumer_tag is None:
-                self._wake_link()
+                self._wake_connection()
             self.waiting = True
             try:
                 if not self.changed.wait_for(lambda: self.delivery or self.closed, timeout):
@@ -81,14 +83,14 @@ class RabbitInbox:
             # While its last delivery is unacknowledged, the broker sends it nothing anyway.
             if self.delivery is None or self.delivery.taken_at is None:
                 self.has_stepped_aside = True
-                self._wake_link()
+                self._wake_connection()
 
     def close(self) -> None:
         with self.changed:
             self.closed = True
             self.changed.notify_all()
             if self.consumer_tag or self.delivery:
-                self._wake_link()
+                self._wake_connection()
 
     def wants_to_subscribe(self) -> bool:
         return self.waiting and not (self.closed or self.consumer_tag or self.delivery)
@@ -98,7 +100,7 @@ class RabbitInbox:
         return taken_at is not None and taken_at < moment
 
 
-class Consumer(Link):
+class RabbitConsumer(ManagedConnection):
     purpose = "consuming"
 
     def __init__(
@@ -106,7 +108,7 @@ class Consumer(Link):
     ) -> None:
         super().__init__(hosts, namespace)
         self._longest_hold = longest_hold
-        self._look_every = min(LOOK_SECONDS, longest_hold / 4)
+        self._check_every = min(CHECK_SECONDS, longest_hold / 4)
         self._inboxes: list[RabbitInbox] = []
         self._on_notification: Callable[[bytes], None] | None = None
         self._notification_tag: str | None = None
@@ -138,7 +140,7 @@ class Consumer(Link):
         self._channel.exchange_declare(self._notification_exchange, "fanout")
         return [self._channel]
 
-    def _tend(self, connection: pika.Connection) -> None:
+    def _maintain(self, connection: pika.Connection) -> None:
         if self._on_notification and not self._notification_tag:
             self._subscribe_to_notifications(self._on_notification)
         for inbox in list(self._inboxes):
@@ -155,7 +157,7 @@ class Consumer(Link):
         with self._lock:
             self._refused = {lane: why for lane, why in self._refused.items() if lane in refused}
 
-    def _forget(self) -> None:
+    def _on_disconnect(self) -> None:
         self._notification_tag = None
         for inbox in self._inboxes:
             inbox.consumer_tag = inbox.delivery = None

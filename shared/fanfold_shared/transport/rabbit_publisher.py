@@ -11,11 +11,11 @@ import pika
 from pika.adapters.thread_safe_connection import Channel
 from pika.spec import Basic
 
-from fanfold_shared.transport.rabbit_link import (
+from fanfold_shared.transport.rabbit_connection import (
     CLOSE_SECONDS,
     FIRST_PAUSE,
     LONGEST_PAUSE,
-    Link,
+    ManagedConnection,
     is_private,
     log,
 )
@@ -33,7 +33,7 @@ class Sent(NamedTuple):
     at: float
 
 
-class Publisher(Link):
+class RabbitPublisher(ManagedConnection):
     """Callers add to a backlog, and pika's own thread sends it, so no caller ever waits."""
 
     purpose = "publishing"
@@ -54,7 +54,7 @@ class Publisher(Link):
 
     def publish(self, lane: str, shard_ids: Iterable[int]) -> None:
         with self._lock:
-            self._keep(lane, shard_ids)
+            self._add_to_backlog(lane, shard_ids)
             self._send_soon()
 
     def notify(self, body: bytes) -> None:
@@ -79,7 +79,7 @@ class Publisher(Link):
     def _is_idle(self) -> bool:
         return not (self._backlog or self._unconfirmed or self._notifications)
 
-    def _keep(self, lane: str, shard_ids: Iterable[int]) -> None:
+    def _add_to_backlog(self, lane: str, shard_ids: Iterable[int]) -> None:
         waiting = self._backlog.get(lane, {})
         for shard_id in shard_ids:
             if len(waiting) < MOST_WAITING:
@@ -145,7 +145,7 @@ class Publisher(Link):
                 for lane, shard_id, _ in messages:
                     if not is_private(lane):
                         self._declared.discard(lane)
-                        self._keep(lane, [shard_id])
+                        self._add_to_backlog(lane, [shard_id])
                 self._pause = self._pause or FIRST_PAUSE / 4
             else:
                 self._pause = 0.0
@@ -159,7 +159,7 @@ class Publisher(Link):
         lane = method.routing_key.removeprefix(self._prefix)
         with self._lock:
             self._note_deleted(lane)
-            self._keep(lane, [int(body)])
+            self._add_to_backlog(lane, [int(body)])
 
     def _on_blocked(self, connection: pika.Connection, frame: Any) -> None:
         with self._lock:
@@ -187,7 +187,7 @@ class Publisher(Link):
         notifications.exchange_declare(self._notification_exchange, "fanout")
         return [messages, notifications]
 
-    def _tend(self, connection: pika.Connection) -> None:
+    def _maintain(self, connection: pika.Connection) -> None:
         if pause := self._pause:
             self._pause = min(2 * pause, LONGEST_PAUSE)
             self._closing.wait(pause)
@@ -214,9 +214,9 @@ class Publisher(Link):
         if time.monotonic() - max(oldest.at, self._unblocked_at) > CONFIRM_SECONDS:
             raise TimeoutError(f"{self._prefix}{oldest.lane} confirms no messages")
 
-    def _forget(self) -> None:
+    def _on_disconnect(self) -> None:
         for lane, shard_id, _ in self._unconfirmed.values():
-            self._keep(lane, [shard_id])
+            self._add_to_backlog(lane, [shard_id])
         self._unconfirmed.clear()
         self._last_number = 0
         self._send_is_due = False

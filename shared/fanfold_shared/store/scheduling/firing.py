@@ -16,7 +16,7 @@ from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.rows import JobRow, RunRow
 from fanfold_shared.schedules import Spec
 from fanfold_shared.schedules import behind as policy
-from fanfold_shared.schedules.days import SAME_DAY_WITHIN, Period
+from fanfold_shared.schedules.slots import SAME_DAY_WITHIN, Period
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.store import alerts, registry
 from fanfold_shared.store.core import Change, Store

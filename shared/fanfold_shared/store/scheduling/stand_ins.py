@@ -10,8 +10,7 @@ from sqlalchemy import Select, select
 from fanfold_shared.model.rows import JobRow, RunRow
 from fanfold_shared.model.states import FINAL
 from fanfold_shared.schedules import Timetable
-from fanfold_shared.schedules.days import SAME_DAY_WITHIN, Period
-from fanfold_shared.schedules.slots import slot_before
+from fanfold_shared.schedules.slots import SAME_DAY_WITHIN, Period, slot_before
 from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.scheduling import job_schedule

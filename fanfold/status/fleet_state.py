@@ -14,19 +14,20 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import NodeRow, WholeRun
 from fanfold_shared.sources.positions import describe
 from fanfold_shared.store.core import LEASE_SECONDS, Fleet, Store
-from fanfold_shared.store.reports import fleet, runs
+from fanfold_shared.store.reports import fleet as fleet_reports
+from fanfold_shared.store.reports import runs
 from fanfold_shared.store.work.traffic import ActiveShards, active_in
 
 SILENT_SECONDS = 5.0  # a process renews its lease every second
 
 
-class Snapshot:
+class FleetState:
     """The fleet's processes, queues and live runs. Each is read when first asked for, and once."""
 
     def __init__(self, store: Store, connection: Connection) -> None:
         self.connection = connection
         self.namespace = store.namespace
-        self.now = fleet.now(connection)
+        self.now = fleet_reports.now(connection)
 
     def run(self, run_id: int) -> WholeRun:
         if 0 < run_id < 2**63 and (run := runs.one(self.connection, self.namespace, run_id)):
@@ -35,7 +36,7 @@ class Snapshot:
 
     @cached_property
     def nodes(self) -> dict[str, NodeRow]:
-        return {node.id: node for node in fleet.members(self.connection, self.namespace)}
+        return {node.id: node for node in fleet_reports.members(self.connection, self.namespace)}
 
     def silence(self, node: NodeRow) -> float:
         return max(self.now - node.seen_at, 0)
@@ -47,7 +48,7 @@ class Snapshot:
 
     @cached_property
     def leader(self) -> str | None:
-        return fleet.leader(self.connection, self.namespace)
+        return fleet_reports.leader(self.connection, self.namespace)
 
     @cached_property
     def traffic(self) -> list[ActiveShards]:
@@ -86,14 +87,14 @@ class Snapshot:
         nodes = self.nodes.values()
         return {(node.id, each["shard"]): each for node in nodes for each in node.activity}
 
-    def report_on(self, shard: fleet.RunningShard) -> dict[str, Any]:
+    def report_on(self, shard: fleet_reports.RunningShard) -> dict[str, Any]:
         """What the shard's worker reported with its last heartbeat: the row, timings and stack."""
         return self._reports.get((shard.owner, shard.id), {})
 
-    def checkpoint_age(self, shard: fleet.RunningShard) -> float:
+    def checkpoint_age(self, shard: fleet_reports.RunningShard) -> float:
         return max(self.now - max(shard.progressed_at or 0, shard.started_at), 0)
 
-    def activity(self, shard: fleet.RunningShard) -> Activity:
+    def activity(self, shard: fleet_reports.RunningShard) -> Activity:
         node, report = self.nodes.get(shard.owner), self.report_on(shard)
         return Activity(
             shard_id=shard.id,
@@ -114,6 +115,6 @@ class Snapshot:
 
 
 @contextmanager
-def snapshot(store: Store) -> Iterator[Snapshot]:
+def read_fleet(store: Store) -> Iterator[FleetState]:
     with store.reading() as connection:
-        yield Snapshot(store, connection)
+        yield FleetState(store, connection)

@@ -14,16 +14,15 @@ import typer
 from pydantic_core import to_jsonable_python
 from rich.console import Console, RenderableType
 
-from fanfold.cli.common import (
+from fanfold.cli.console import errors, output, plain
+from fanfold.cli.options import (
     AppOption,
     JsonOption,
-    errors,
+    ParamOption,
     load_app,
     load_app_or_tables,
-    output,
-    plain,
+    parse_params,
 )
-from fanfold.cli.params import ParamOption, parse_params
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.states import FINAL
 from fanfold_shared.runtime.loop import is_expected
@@ -50,13 +49,13 @@ def status(
 ) -> None:
     """Show the fleet or one run: progress, the slowest shards, and why it is not moving."""
     from fanfold import status
-    from fanfold.cli import screens
+    from fanfold.cli import rendering
 
-    store = _tables(app)
+    store = _open_store(app)
     read: Callable[[], Any] = partial(status.overview, store)
-    draw: Callable[[Any], RenderableType] = screens.overview
+    draw: Callable[[Any], RenderableType] = rendering.overview
     if run is not None:
-        read, draw = partial(status.run, store, run), screens.run
+        read, draw = partial(status.run, store, run), rendering.run
     if watch:
         _watch(read, draw, as_json)
     else:
@@ -71,7 +70,7 @@ def jobs(
 ) -> None:
     """List the jobs, with their schedules, next firings and last runs."""
     from fanfold import status
-    from fanfold.cli import screens
+    from fanfold.cli import rendering
 
     loaded = load_app_or_tables(app)
     store = loaded.deployment.open_store(with_broker=False)
@@ -85,7 +84,7 @@ def jobs(
         if name not in stored and (search or "").lower() in name.lower()
     ]
     found.sort(key=lambda job: job.name)
-    _show(found[:most], screens.jobs, as_json)
+    _show(found[:most], rendering.jobs, as_json)
     if most and len(found) > most:
         errors.print(f"These are the first {most}. Give a part of a name, or --json for all.")
 
@@ -94,10 +93,10 @@ def jobs(
 def workers(as_json: JsonOption = False, app: AppOption = None) -> None:
     """List the fleet's processes, and what they have in hand."""
     from fanfold import status
-    from fanfold.cli import screens
+    from fanfold.cli import rendering
 
-    store = _tables(app)
-    _show(_all_pages(lambda after: status.workers(store, after, _PAGE)), screens.workers, as_json)
+    store = _open_store(app)
+    _show(_all_pages(lambda after: status.workers(store, after, _PAGE)), rendering.workers, as_json)
 
 
 @commands.command()
@@ -108,13 +107,13 @@ def plan(
     app: AppOption = None,
 ) -> None:
     """Show what a run would walk: rows, levels, the heaviest keys and the index. Stores nothing."""
-    from fanfold.cli import screens
+    from fanfold.cli import rendering
     from fanfold.status import plan_preview
 
     loaded = load_app(app)
     _show(
         plan_preview.plan(loaded, job, parse_params(param, loaded.deployment.jobs.get(job))),
-        screens.plan,
+        rendering.plan,
         as_json,
     )
 
@@ -122,15 +121,15 @@ def plan(
 @commands.command()
 def doctor(as_json: JsonOption = False, app: AppOption = None) -> None:
     """Check the databases, schema, broker, fleet and indexes. Exits with 1 on a fault."""
-    from fanfold.cli import screens
+    from fanfold.cli import rendering
     from fanfold.status.doctor import examine
 
     examination = examine(load_app_or_tables(app))
-    _show(examination, screens.examination, as_json)
+    _show(examination, rendering.examination, as_json)
     raise typer.Exit(0 if examination.ok else 1)
 
 
-def _tables(app: str | None) -> Store:
+def _open_store(app: str | None) -> Store:
     return load_app_or_tables(app).deployment.open_store(with_broker=False)
 
 

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 from rich.text import Text
 
 from fanfold import status
-from fanfold.cli.common import errors, output, plain
+from fanfold.cli.console import errors, output, plain
 from fanfold.run import Run
 from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.store.core import Store
@@ -21,7 +21,7 @@ _STILL_SECONDS = 2.0  # after this long without progress, the reason is looked f
 _LINE_SECONDS = 10.0  # how often progress is printed when there is no terminal for a bar
 
 
-class Bar:
+class ProgressBar:
     """A run's progress bar, with the reasons why the run is not moving, if it is not."""
 
     def __init__(self, store: Store, job: str) -> None:
@@ -45,7 +45,7 @@ class Bar:
         return Group(self._progress, *reasons)
 
     @contextmanager
-    def shown(self) -> Iterator["Bar"]:
+    def shown(self) -> Iterator["ProgressBar"]:
         if not errors.is_terminal:
             yield self
             return

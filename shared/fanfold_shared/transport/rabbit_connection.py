@@ -24,7 +24,7 @@ FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 1.0
 # pika.Connection has no callback for a channel that the broker closes, so the channels are checked
 # this often. pika's own loop wakes at the same rate.
-LOOK_SECONDS = 5.0
+CHECK_SECONDS = 5.0
 # How long to wait before declaring a deleted queue again. If it is back before its consumers have
 # heard of the deletion, RabbitMQ 3.10 neither cancels them nor delivers to them.
 AFTER_DELETION_SECONDS = 0.5
@@ -41,7 +41,7 @@ def _describe(error: BaseException) -> str:
     return cause[1] if cause else text[:300]
 
 
-class Link(ABC):
+class ManagedConnection(ABC):
     """A connection that is opened again, on the next host, whenever it is lost."""
 
     purpose: str
@@ -50,7 +50,7 @@ class Link(ABC):
         self._hosts = list(hosts)
         self._prefix = f"{namespace}."
         self._notification_exchange = f"{namespace}.notifications"
-        self._look_every = LOOK_SECONDS
+        self._check_every = CHECK_SECONDS
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
         self._woken = threading.Event()
@@ -60,7 +60,7 @@ class Link(ABC):
         self._declaring: Channel | None = None
         self._declared: set[str] = set()
         self._declare_after = 0.0
-        self._away: str | None = None
+        self._unreachable: str | None = None
         self._blocked: str | None = None
         self._refused: dict[str, str] = {}
 
@@ -69,24 +69,24 @@ class Link(ABC):
         """Set up a new connection, and give the channels that it is useless without."""
 
     @abstractmethod
-    def _tend(self, connection: pika.Connection) -> None:
+    def _maintain(self, connection: pika.Connection) -> None:
         """Do whatever is due. Any exception leads to a new connection."""
 
     @abstractmethod
-    def _forget(self) -> None:
+    def _on_disconnect(self) -> None:
         """Drop what belonged to the lost connection. The lock is held."""
 
     @property
     def problem(self) -> str | None:
         with self._lock:
-            return self._blocked or self._away or next(iter(self._refused.values()), None)
+            return self._blocked or self._unreachable or next(iter(self._refused.values()), None)
 
     def wake(self) -> None:
-        """Have `_tend` called soon, connecting first if need be."""
+        """Have `_maintain` called soon, connecting first if need be."""
         with self._lock:
             if self._thread is None and not self._closing.is_set():
                 name = f"fanfold-{self.purpose}"
-                self._thread = threading.Thread(target=self._keep_up, name=name, daemon=True)
+                self._thread = threading.Thread(target=self._stay_connected, name=name, daemon=True)
                 self._thread.start()
         self._woken.set()
 
@@ -96,7 +96,7 @@ class Link(ABC):
         if self._thread and self._connection and not self._blocked:
             self._thread.join(CLOSE_SECONDS)
 
-    def _keep_up(self) -> None:
+    def _stay_connected(self) -> None:
         pause = FIRST_PAUSE
         while not self._closing.is_set():
             began = time.monotonic()
@@ -110,7 +110,7 @@ class Link(ABC):
                     self._hosts.append(self._hosts.pop(0))
                 if self._closing.is_set():
                     return
-            self._report_away(f"The broker is unreachable ({'; '.join(failures)})")
+            self._report_unreachable(f"The broker is unreachable ({'; '.join(failures)})")
             lasted = time.monotonic() - began > LONGEST_PAUSE
             pause = FIRST_PAUSE if lasted else min(2 * pause, LONGEST_PAUSE)
             self._closing.wait(random.uniform(pause / 2, pause))
@@ -130,34 +130,34 @@ class Link(ABC):
             channels = self._open(connection)
             with self._lock:
                 self._connection = connection
-                level = logging.INFO if self._away else logging.DEBUG
-                self._away = None
+                level = logging.INFO if self._unreachable else logging.DEBUG
+                self._unreachable = None
             log.log(level, "Connected to %s:%s for %s", host.host, host.port, self.purpose)
             while True:
                 self._woken.clear()
                 last_round = self._closing.is_set()
                 if connection.is_closed or any(channel.is_closed for channel in channels):
                     raise reasons[0] if reasons else ConnectionError("it closed the channel")
-                self._tend(connection)
+                self._maintain(connection)
                 if last_round:
                     return
-                self._woken.wait(LONGEST_PAUSE if self._refused else self._look_every)
+                self._woken.wait(LONGEST_PAUSE if self._refused else self._check_every)
         finally:
             with self._lock:
                 self._connection = self._declaring = self._blocked = None
                 self._declared.clear()
-                self._forget()
+                self._on_disconnect()
             # Called from any thread but its own, pika's close sleeps 50 ms for each channel.
             with suppress(Exception):
                 connection.add_callback_threadsafe(connection.close)
                 ended.wait(CLOSE_SECONDS)
             connection.abort(timeout=CLOSE_SECONDS)
 
-    def _report_away(self, problem: str) -> None:
+    def _report_unreachable(self, problem: str) -> None:
         with self._lock:
-            if not self._away:
+            if not self._unreachable:
                 log.warning("%s. Trying again for %s until it answers.", problem, self.purpose)
-            self._away = problem
+            self._unreachable = problem
             self._changed.notify_all()
 
     def _note_deleted(self, lane: str) -> None:

@@ -1,36 +1,47 @@
-"""How the command writes `logging` records: as text or as JSON, to standard error."""
+"""What commands write: users' text made safe for a terminal, and logs as text or JSON."""
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
 
-from fanfold.cli.common import errors, plain
 from fanfold_shared.model.error_text import without_passwords
 
+output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+# Control characters, Unicode's line separators and right-to-left marks, and lone surrogates, which
+# cannot be printed.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _FIELDS = ("job", "run", "shard")
 
 
-class Format(StrEnum):
+def plain(text: object) -> str:
+    """The text on one line, with control characters escaped so that a terminal cannot obey them."""
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+class LogFormat(StrEnum):
     text = "text"
     json = "json"
 
 
-class Level(StrEnum):
+class LogLevel(StrEnum):
     debug = "debug"
     info = "info"
     warning = "warning"
     error = "error"
 
 
-FormatOption = Annotated[
-    Format, typer.Option("--log-format", envvar="FANFOLD_LOG_FORMAT", case_sensitive=False)
+LogFormatOption = Annotated[
+    LogFormat, typer.Option("--log-format", envvar="FANFOLD_LOG_FORMAT", case_sensitive=False)
 ]
-LevelOption = Annotated[
-    Level, typer.Option("--log-level", envvar="FANFOLD_LOG_LEVEL", case_sensitive=False)
+LogLevelOption = Annotated[
+    LogLevel, typer.Option("--log-level", envvar="FANFOLD_LOG_LEVEL", case_sensitive=False)
 ]
 
 
@@ -77,10 +88,10 @@ class _ConsoleHandler(logging.Handler):
             self.handleError(record)
 
 
-def configure(log_format: Format, level: Level, *, above_bar: bool = False) -> None:
+def configure_logging(log_format: LogFormat, level: LogLevel, *, above_bar: bool = False) -> None:
     """Set up logging. Call this before importing the app, so that the app's own setup wins."""
     handler = _ConsoleHandler() if above_bar else logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if log_format is Format.json else _TextFormatter())
+    handler.setFormatter(_JsonFormatter() if log_format is LogFormat.json else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=level.upper(), force=True)
     logging.captureWarnings(True)
     # httpx logs each URL that it calls, and a webhook's URL is a secret.

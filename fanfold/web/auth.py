@@ -6,12 +6,13 @@ import time
 from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
 
+from fastapi import APIRouter, Request, Response
 from starlette.datastructures import MutableHeaders
-from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from fanfold.web.rendering import path_of, prefix_of, problem, wants_page
+from fanfold.web.forms import Form
+from fanfold.web.rendering import page, path_of, prefix_of, problem, redirect, wants_page
 from fanfold_shared.model.errors import UsageError
 
 COOKIE = "fanfold_session"
@@ -30,6 +31,8 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
 }
+
+router = APIRouter(include_in_schema=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -106,7 +109,7 @@ def _is_cross_site(request: Request) -> bool:
     return origin is not None and origin.partition("://")[2] != request.headers.get("host")
 
 
-class Guard:
+class AccessControl:
     """ASGI middleware that refuses requests that are not allowed, and adds security headers."""
 
     def __init__(self, app: ASGIApp, token: Token | None, own_auth: bool) -> None:
@@ -143,3 +146,38 @@ class Guard:
         refusal = problem(request, 401, "Send the token as `Authorization: Bearer TOKEN`.")
         refusal.headers["www-authenticate"] = "Bearer"
         return refusal
+
+
+@router.get("/sign-in")
+def ask_for_token(request: Request, next: str = "/") -> Response:
+    if not request.app.state.token:
+        return redirect(request, "/")
+    return page(request, "sign_in.html", next=next, refused=False)
+
+
+@router.post("/sign-in")
+def sign_in(request: Request, form: Form) -> Response:
+    token: Token | None = request.app.state.token
+    back = form.get("next", "/")
+    if not token or not token.matches(form.get("token", "")):
+        return page(request, "sign_in.html", 401, next=back, refused=True)
+    # Keep one leading slash: "//host" would redirect to another site.
+    response = redirect(request, "/" + back.lstrip("/"))
+    response.set_cookie(
+        COOKIE,
+        token.new_session(),
+        max_age=SESSION_SECONDS,
+        path=prefix_of(request) or "/",
+        secure=request.url.scheme == "https"
+        or request.headers.get("origin", "").startswith("https:"),
+        httponly=True,
+        samesite="lax",  # so that the link in an alert opens its run
+    )
+    return response
+
+
+@router.post("/sign-out")
+def sign_out(request: Request) -> Response:
+    response = redirect(request, "/sign-in")
+    response.delete_cookie(COOKIE, path=prefix_of(request) or "/")
+    return response

@@ -7,8 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from fanfold.status.common import PAGE, moment, one_more_than, paged
-from fanfold.status.models import JobSummary, Page, PastRun
+from fanfold.status.models import PAGE, JobSummary, Page, PastRun, paged, rows_to_read, to_datetime
 from fanfold_shared import schedules
 from fanfold_shared.model import limits
 from fanfold_shared.model.job_settings import JobSettings
@@ -29,7 +28,7 @@ def jobs(
     """A page of jobs, ordered by name. `search` matches a part of the name, in any case."""
     search, after = (text and limits.storable(text, 1_000) for text in (search, after))
     with store.reading() as connection:
-        rows = by_name(connection, store.namespace, search, after, one_more_than(limit))
+        rows = by_name(connection, store.namespace, search, after, rows_to_read(limit))
         return paged(rows, limit, _summaries(connection, rows[:limit], _HISTORY), key="name")
 
 
@@ -49,7 +48,7 @@ def _summaries(
                 id=run.id,
                 state=run.state,
                 scheduled_for=run.scheduled_for,
-                ended_at=moment(run.ended_at),
+                ended_at=to_datetime(run.ended_at),
                 seconds=run.ended_at - run.started_at if run.ended_at and run.started_at else None,
             )
         )
@@ -67,7 +66,7 @@ def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:
         why_paused=job_schedule.why_paused(row),
         problem=problem,
         next_at=coming[0].astimezone(UTC) if coming else None,
-        last_success_at=moment(row.succeeded_at),
+        last_success_at=to_datetime(row.succeeded_at),
         history=sorted(history, key=lambda run: run.id, reverse=True),
     )
 

@@ -11,8 +11,7 @@ from rich.console import RenderableType, group
 from rich.table import Table
 from rich.text import Text
 
-from fanfold.cli.common import plain
-from fanfold.status.common import briefly
+from fanfold.cli.console import plain
 from fanfold.status.models import (
     Activity,
     JobSummary,
@@ -21,6 +20,7 @@ from fanfold.status.models import (
     RunDetail,
     RunSummary,
     Worker,
+    format_duration,
 )
 from fanfold_shared.schedules.zones import find_zone
 
@@ -54,7 +54,7 @@ def _state(state: str) -> Text:
 
 
 def _time(seconds: float | None) -> str | None:
-    return None if seconds is None else briefly(seconds)
+    return None if seconds is None else format_duration(seconds)
 
 
 def _slot(view: RunDetail) -> str:
@@ -109,7 +109,7 @@ def _shards(title: str, shards: Iterable[Activity]) -> Lines:
                 *(str(each.run_id), str(each.shard_id), each.node, each.slot),
                 "planning" if each.kind == "plan" else f"{each.items_done:,}/{each.size:,}",
                 each.key or f"{each.after or 'start'} .. {each.upto or 'end'}",
-                f"{briefly(each.checkpoint_age)} ago",
+                f"{format_duration(each.checkpoint_age)} ago",
             )
             for each in shards
         ),
@@ -239,7 +239,7 @@ def workers(view: list[Worker]) -> Lines:
                 each.id,
                 ", ".join(each.roles) + (" (leader)" if each.is_leader else ""),
                 *(", ".join(each.queues) or None, each.busy, each.slots),
-                f"{briefly(each.silence)} ago",
+                f"{format_duration(each.silence)} ago",
                 _state("silent") if each.is_silent else each.problem or _state("ok"),
             )
             for each in view

@@ -21,7 +21,8 @@ from rich.progress import Progress
 from sqlalchemy import exc
 
 from fanfold.app import App
-from fanfold.cli.common import errors, load_app, output, plain
+from fanfold.cli.console import errors, output, plain
+from fanfold.cli.options import load_app
 from fanfold.reconcile import CsvFile, Side, differences, reconcile
 from fanfold.reconcile.differences import Difference, Summary
 from fanfold.reconcile.job import PARTS
@@ -38,7 +39,7 @@ JOB_NAME = "reconcile"
 _TIMEOUT = timedelta(days=1)  # one handler call copies a whole side
 OUTAGE_SECONDS = 30.0
 _SHOWN = 10
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def compare(
@@ -57,11 +58,11 @@ def compare(
         _check_export(export, sides)
         app = stack.enter_context(closing(_app(app_path, urls, stack)))
         named = [app.deployment.databases[side.db] for side in sides if isinstance(side, Side)]
-        servers = _Servers([database for database in named if not database.is_sqlite])
+        outages = _OutageCheck([database for database in named if not database.is_sqlite])
         # The job's name is unique, or this process would adopt the run of another `reconcile`.
         name = reconciling.one_off_name()
         job = reconcile(app, name, left=sides[0], right=sides[1], timeout=_TIMEOUT, **options)
-        run_id = _run(app, job, threads, servers)
+        run_id = _run(app, job, threads, outages)
         summary = differences.summary(app.store, run_id)
         if summary is None or summary.verdict == "unknown":
             raise UsageError("A side has no rows to compare.")
@@ -88,12 +89,12 @@ def _no_verdict_on_a_crash() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def side_of(
+def parse_side(
     text: str,
     name: str,
     urls: dict[str, Any],
     where: str | None,
-    spelling: dict[str, Any],
+    csv_format: dict[str, Any],
     **options: Any,
 ) -> Side | CsvFile:
     """Parse a side given as URL#table, NAME#table or a path. A URL is also added to `urls`."""
@@ -107,7 +108,7 @@ def side_of(
         return Side(table, db=database or None, where=where, **options)
     if where:
         raise UsageError(f"--{name}-where is for a table, and {text} is a file.")
-    return CsvFile(text, **spelling, **options)
+    return CsvFile(text, **csv_format, **options)
 
 
 def without_footers(
@@ -139,7 +140,7 @@ def _app(path: str | None, urls: dict[str, Any], stack: ExitStack) -> App:
     return App(own, databases=named | urls, namespace=settings.namespace)
 
 
-class _Servers:
+class _OutageCheck:
     """Fails the command if a side's database is down for `OUTAGE_SECONDS`.
 
     Workers wait for a database for ever, so without this check the command would hang.
@@ -161,7 +162,7 @@ class _Servers:
                 raise UsageError(in_words(error)) from None
 
 
-def _run(app: App, job: Job, threads: int, servers: _Servers) -> int:
+def _run(app: App, job: Job, threads: int, outages: _OutageCheck) -> int:
     # The command prints the run's error once at the end, so the log need not repeat it.
     logging.getLogger("fanfold").setLevel(logging.CRITICAL)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
@@ -173,8 +174,8 @@ def _run(app: App, job: Job, threads: int, servers: _Servers) -> int:
             started = run_id
             if time.monotonic() < look_at:
                 return
-            servers.check()
-            look_at = time.monotonic() + _LOOK_SECONDS
+            outages.check()
+            look_at = time.monotonic() + _POLL_SECONDS
             totals = control.totals_of(app.store, run_id)
             found = sum(totals.counters.get(kind, 0) for kind in differences.KINDS)
             if rows := totals.counters.get("left_rows"):

@@ -1,18 +1,18 @@
-"""What all commands share: finding the app, and printing users' text as text."""
+"""The options that commands share, and how `--app` and `--param` are read."""
 
 import importlib
+import json
 import os
-import re
 import sys
 import traceback
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 
 from fanfold.app import App
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
 
 AppOption = Annotated[
     str | None,
@@ -21,21 +21,12 @@ AppOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 MOST_THREADS = 1024
 
-output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-# Control characters, Unicode's line separators and right-to-left marks, and lone surrogates, which
-# cannot be printed.
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: object) -> str:
-    """The text on one line, with control characters escaped so that a terminal cannot obey them."""
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(text))
-
-
-def plain_lines(text: object) -> str:
-    """Like `plain`, for text such as a traceback whose line breaks should stay."""
-    return "\n".join(map(plain, str(text).split("\n")))
+ParamOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--param", "-p", metavar="NAME=VALUE", help="Repeatable. Lists and objects: JSON."
+    ),
+]
 
 
 def load_app(path: str | None) -> App:
@@ -81,3 +72,29 @@ def _place_and_cause(error: Exception) -> str:
 
 def _is_users(filename: str) -> bool:
     return filename.startswith(os.getcwd()) and "site-packages" not in filename
+
+
+def parse_params(pairs: list[str] | None, job: Job | None) -> dict[str, Any]:
+    """Read `--param name=value` pairs. Most stay text, which the job's params model converts."""
+    model = job.options.params if job else None
+    textual = {
+        each
+        for name, field in (model.model_fields if model else {}).items()
+        if field.annotation in (str, str | None)
+        for each in (name, field.alias)
+    }
+    params: dict[str, Any] = {}
+    for pair in pairs or ():
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise UsageError(
+                f"--param takes NAME=VALUE, as in --param day=2030-01-31, not {pair!r}."
+            )
+        if name in params:
+            raise UsageError(f"--param {name} is given twice. Give a list as JSON: {name}=[1,2].")
+        is_json = name not in textual and (text.startswith(("[", "{")) or text == "null")
+        try:
+            params[name] = json.loads(text) if is_json else text
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"--param {name} is not valid JSON: {error}.") from None
+    return params

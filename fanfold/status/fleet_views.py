@@ -3,15 +3,26 @@
 from collections import Counter
 
 from fanfold.status import reasons
-from fanfold.status.common import PAGE, moment, one_more_than, paged
-from fanfold.status.models import ActiveRun, Alert, Overview, Page, RunSummary, Worker
+from fanfold.status.fleet_state import SILENT_SECONDS, FleetState, read_fleet
+from fanfold.status.models import (
+    PAGE,
+    ActiveRun,
+    Alert,
+    Overview,
+    Page,
+    RunSummary,
+    Worker,
+    paged,
+    rows_to_read,
+    to_datetime,
+)
 from fanfold.status.progress import Progress
-from fanfold.status.snapshot import SILENT_SECONDS, Snapshot, snapshot
 from fanfold_shared.model import lanes
 from fanfold_shared.model.rows import NodeRow, RunWithSettings
 from fanfold_shared.model.states import FINAL, LIVE
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.reports import fleet, runs
+from fanfold_shared.store.reports import fleet as fleet_reports
+from fanfold_shared.store.reports import runs
 
 _ACTIVE = 15
 _RECENT = 10
@@ -20,10 +31,10 @@ _SHARDS_PER_WORKER = 16
 
 
 def overview(store: Store) -> Overview:
-    with snapshot(store) as seen:
-        connection, namespace = seen.connection, store.namespace
+    with read_fleet(store) as fleet:
+        connection, namespace = fleet.connection, store.namespace
         counts = Counter[str](dict.fromkeys(LIVE, 0))
-        for group in seen.live_runs:
+        for group in fleet.live_runs:
             counts[group.state] += group.runs
         active: list[RunWithSettings] = []
         for state in filter(counts.__getitem__, LIVE):
@@ -34,14 +45,14 @@ def overview(store: Store) -> Overview:
         ended.sort(key=lambda run: (run.ended_at or 0, run.id), reverse=True)
         return Overview(
             namespace=namespace,
-            now=moment(seen.now),
-            leader=seen.leader,
-            processes=len(seen.live.lanes),
-            planner_slots=seen.live.threads(lanes.PLAN),
-            queues=seen.queues(),
+            now=to_datetime(fleet.now),
+            leader=fleet.leader,
+            processes=len(fleet.live.lanes),
+            planner_slots=fleet.live.threads(lanes.PLAN),
+            queues=fleet.queues(),
             run_counts=counts,
-            active=[_active(Progress(seen, run)) for run in active],
-            recent=[RunSummary(**Progress(seen, run).summary()) for run in ended[:_RECENT]],
+            active=[_active(Progress(fleet, run)) for run in active],
+            recent=[RunSummary(**Progress(fleet, run).summary()) for run in ended[:_RECENT]],
             alerts=[
                 Alert(
                     id=alert.id,
@@ -50,11 +61,11 @@ def overview(store: Store) -> Overview:
                     run_id=alert.run_id,
                     message=alert.message,
                     repeats=alert.repeats,
-                    created_at=moment(alert.created_at),
+                    created_at=to_datetime(alert.created_at),
                 )
-                for alert in fleet.latest_alerts(connection, namespace, _ALERTS)
+                for alert in fleet_reports.latest_alerts(connection, namespace, _ALERTS)
             ],
-            problems=reasons.of_fleet(seen),
+            problems=reasons.of_fleet(fleet),
         )
 
 
@@ -69,17 +80,17 @@ def _active(progress: Progress) -> ActiveRun:
 
 def workers(store: Store, after: str | None = None, limit: int = PAGE) -> Page[Worker]:
     """Every process of the fleet, by id, with its slowest shards."""
-    with snapshot(store) as seen:
-        ids = sorted(node for node in seen.nodes if node > (after or ""))[: one_more_than(limit)]
-        running = fleet.running(seen.connection, *ids[:limit], by="owner")
-        held: dict[str, list[fleet.RunningShard]] = {node: [] for node in ids[:limit]}
-        for shard in sorted(running, key=seen.checkpoint_age, reverse=True):
+    with read_fleet(store) as fleet:
+        ids = sorted(node for node in fleet.nodes if node > (after or ""))[: rows_to_read(limit)]
+        running = fleet_reports.running(fleet.connection, *ids[:limit], by="owner")
+        held: dict[str, list[fleet_reports.RunningShard]] = {node: [] for node in ids[:limit]}
+        for shard in sorted(running, key=fleet.checkpoint_age, reverse=True):
             held[shard.owner].append(shard)
-        items = [_worker(seen, seen.nodes[node], shards) for node, shards in held.items()]
-        return paged([seen.nodes[node] for node in ids], limit, items)
+        items = [_worker(fleet, fleet.nodes[node], shards) for node, shards in held.items()]
+        return paged([fleet.nodes[node] for node in ids], limit, items)
 
 
-def _worker(seen: Snapshot, node: NodeRow, running: list[fleet.RunningShard]) -> Worker:
+def _worker(fleet: FleetState, node: NodeRow, running: list[fleet_reports.RunningShard]) -> Worker:
     queues = {name: count for lane, count in node.lanes.items() if (name := lanes.queue_of(lane))}
     # The one thread that a fleet's worker keeps for broadcasts is not counted.
     shared = sum(count for lane, count in node.lanes.items() if not lanes.node_of(lane))
@@ -91,10 +102,10 @@ def _worker(seen: Snapshot, node: NodeRow, running: list[fleet.RunningShard]) ->
         queues=queues,
         slots=max(shared or sum(node.lanes.values()), len(running)),
         busy=len(running),
-        is_leader=node.id == seen.leader,
-        is_silent=seen.silence(node) > SILENT_SECONDS,
-        silence=seen.silence(node),
-        started_at=moment(node.started_at),
+        is_leader=node.id == fleet.leader,
+        is_silent=fleet.silence(node) > SILENT_SECONDS,
+        silence=fleet.silence(node),
+        started_at=to_datetime(node.started_at),
         problem=node.problem,
-        activity=[seen.activity(shard) for shard in running[:_SHARDS_PER_WORKER]],
+        activity=[fleet.activity(shard) for shard in running[:_SHARDS_PER_WORKER]],
     )

@@ -46,23 +46,23 @@ class Service:
     def __init__(self, app: App, roles: Process | Supervisor | None) -> None:
         self._app = app
         self._roles = roles
-        self._holdup: str | None = "It is starting."
+        self._why_not_ready: str | None = "It is starting."
         for name in (None, *app.deployment.databases.names):
             app.engine(name)  # a missing driver shows here
 
     def problem(self) -> str | None:
-        if self._holdup:
-            return self._holdup
+        if self._why_not_ready:
+            return self._why_not_ready
         return self._roles.problem if self._roles else self._database_problem()
 
     def run(self, name: str, stop: Stop) -> None:
         while problem := self._database_problem():
-            if problem != self._holdup:
+            if problem != self._why_not_ready:
                 log.warning("The %s waits: %s", name, problem)
-                self._holdup = problem
+                self._why_not_ready = problem
             if stop.wait(RETRY_SECONDS):
                 return
-        self._holdup = None
+        self._why_not_ready = None
         with ExitStack() as stack:
             if self._roles and not stop.wait(0):
                 stack.enter_context(self._roles)
@@ -70,7 +70,7 @@ class Service:
             # Python runs signal handlers only on the main thread, so that must wake regularly.
             while not stop.wait(0.2):
                 pass
-            self._holdup = "It is stopping."
+            self._why_not_ready = "It is stopping."
             log.info("The %s is stopping. A second signal ends it at once", name)
         log.info("The %s has stopped", name)
 
