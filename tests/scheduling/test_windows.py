@@ -1,7 +1,9 @@
 """A window means the same instants on every database, and waits for rows that commit late."""
 
 import functools
+import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -88,6 +90,8 @@ def test_a_row_stamped_on_the_hour_is_in_the_window_that_starts_then(app):
             span = orders.c.at >= start, orders.c.at < start + timedelta(hours=1)
             assert len(db.execute(orders.select().where(*span)).all()) == count
             times = {"start": start, "end": start + timedelta(hours=1)}
+            flipped = sa.literal(start) <= orders.c.at, sa.literal(times["end"]) > orders.c.at
+            assert len(db.execute(orders.select().where(*flipped)).all()) == count
             text = sa.text("SELECT id FROM orders WHERE at >= :start AND at < :end AND at < :end")
             assert len(db.execute(text, times).all()) == count
             assert len(db.execute(text.bindparams(**times)).all()) == count
@@ -194,6 +198,81 @@ def test_only_transactions_of_the_database_from_before_the_instant_count(app, ki
         assert writers.open_since(database, writers.now_on(database) - 60) == []
         (owner,) = writers.open_since(database, writers.now_on(database))
         assert f"of user {database.url.username}" in owner
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_writer_counts_whatever_its_default_database(app, kind, new_database):
+    database = app.deployment.databases.own
+    orders.create(app.engine())
+    with outsider(new_database(kind)) as visitor:
+        visitor.exec_driver_sql(f"INSERT INTO {database.url.database}.orders VALUES (1, now())")
+        session = visitor.scalar(sa.func.connection_id())
+        assert f"session {session} " in str(writers.open_since(database, writers.now_on(database)))
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_run_waits_for_another_database_that_its_code_names(app, kind, new_database, start_fleet):
+    shop, seen = new_database(kind), []
+    theirs = orders.to_metadata(sa.MetaData(), schema=sa.make_url(shop).database)
+    theirs.create(app.engine())
+    job = app.job(
+        name="job",
+        over=lambda ctx: Rows(theirs, where=theirs.c.at < ctx.window.end),
+        schedule=Every(DAY, initial_delay=DAY / 2),
+    )(lambda batch, ctx: seen.extend(row.id for row in batch))
+    start_fleet(app, threads=1)
+    with outsider(shop) as late:
+        late.execute(orders.insert().values(id=1, at=sa.func.now()))
+        run = app.trigger(job, slot=datetime.now(UTC))
+        wait_until(lambda: "were open at its end" in wait_of(app))
+        late.commit()
+    assert (run.wait(30).state, seen) == ("succeeded", [1])
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_statement_counts_before_innodb_knows_of_it(app):
+    database = app.deployment.databases.own
+    orders.create(app.engine())
+    with outsider(database.url) as holder, outsider(database.url) as late:
+        owner = f"session {late.scalar(sa.func.connection_id())} "
+        holder.exec_driver_sql(f"DO GET_LOCK('{database.url.database}', 0)")
+        insert = f"INSERT INTO orders VALUES (GET_LOCK('{database.url.database}', 20), now())"
+        with ThreadPoolExecutor() as pool:
+            pool.submit(late.exec_driver_sql, insert)
+            end = writers.now_on(database) + 1
+            wait_until(lambda: writers.now_on(database) > end + 1)
+            found = writers.open_since(database, end)
+            holder.exec_driver_sql(f"DO RELEASE_LOCK('{database.url.database}')")
+        assert owner in str(found)
+        assert owner in str(writers.open_since(database, end))
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_hidden_use_after_the_rows_were_listed_is_refused_once(app):
+    orders.create(app.engine())
+    with app.engine().begin() as db:
+        db.execute(orders.insert(), {"id": 1})
+    job = app.job(name="job", over=Rows(orders), schedule=Every(DAY))(
+        lambda batch, ctx: getattr(ctx, "WINDOW".lower())
+    )
+    slot = datetime.now(UTC)
+    assert "--rerun" in app.run(job, slot=slot, threads=1).error
+    assert registry.settings_of(app.job_row(job)).reads_window
+    assert app.run(job, slot=slot, rerun=True, threads=1).state == "succeeded"
+
+
+@pytest.mark.parametrize(("name", "reads"), [("by_window", True), ("by_slot", False)])
+def test_a_use_behind_an_import_that_has_not_run_is_found(toy, tmp_path, monkeypatch, name, reads):
+    (package := tmp_path / "lazy_reports").mkdir()
+    (package / "__init__.py").write_text("from .hours import by_slot, by_window")
+    (package / "hours.py").write_text(
+        "def by_window(run): return run.window\ndef by_slot(run): return run.scheduled_for"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    scope = {"__name__": __name__}
+    exec(f"def job(ctx):\n from lazy_reports import {name}\n {name}(ctx)", scope)
+    assert toy.job()(scope["job"]).names_window == reads
+    assert "lazy_reports" not in sys.modules
 
 
 class Standby(own_servers.Postgres):
@@ -316,7 +395,17 @@ class Report:
         return inside(context)
 
 
+class Step:
+    def __init__(self, ctx):
+        self.ctx = ctx
+
+    @property
+    def end(self):
+        return self.ctx.window.end
+
+
 REPORT = Report()
+STEPS = {"orders": [inside]}
 
 
 @pytest.mark.parametrize(
@@ -328,7 +417,12 @@ REPORT = Report()
         (functools.wraps(inside)(lambda ctx: None), True),
         (lambda ctx: [ctx.window for _ in "a"], True),
         (lambda ctx: ctx.db.execute(sa.select(orders), {"window": ctx.scheduled_for}), False),
+        (lambda ctx: Step(ctx).end, True),
+        (lambda ctx: STEPS["orders"][0](ctx), True),
+        (lambda ctx, step=inside: step(ctx), True),
+        (lambda ctx: getattr(ctx, "window", None), True),
         (lambda ctx: REPORT, False),
+        (lambda ctx: [(params := ctx.params), params.window], False),
         (lambda ctx: ctx.params.window, False),
     ],
 )

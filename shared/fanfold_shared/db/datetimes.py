@@ -107,12 +107,15 @@ class _SqliteBound(TypeDecorator[Any]):
 
 
 class _SqliteCompiler(SQLiteCompiler):
-    """Makes a bound of each time that follows >= or <, or stands in text SQL."""
+    """Makes a bound of each time that follows >= or <, precedes <= or >, or stands in text SQL."""
 
     def visit_binary(self, binary: Any, *args: Any, **options: Any) -> Any:
         if binary.operator in (operators.ge, operators.lt) and _is_time(binary.right):
             bound = _as_bound(binary.right)
             binary = BinaryExpression(binary.left, bound, binary.operator, binary.type)
+        elif binary.operator in (operators.le, operators.gt) and _is_time(binary.left):
+            bound = _as_bound(binary.left)
+            binary = BinaryExpression(bound, binary.right, binary.operator, binary.type)
         return super().visit_binary(binary, *args, **options)  # type: ignore[no-untyped-call]
 
     def visit_textclause(self, *args: Any, **options: Any) -> Any:

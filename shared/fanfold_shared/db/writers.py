@@ -7,12 +7,12 @@ import secrets
 import sqlite3
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, exc, select, text
+from sqlalchemy import Connection, Row, exc, select, text
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
@@ -44,20 +44,32 @@ _POSTGRES = text("""
 """)
 _MYSQL = """
     SELECT /* {mark} */ t.trx_mysql_thread_id = CONNECTION_ID() AS is_own, t.trx_query AS query,
-           CONCAT(t.trx_mysql_thread_id, ' ', t.trx_started) AS id,
+           t.trx_mysql_thread_id AS session, p.user, p.db, t.trx_rows_modified AS has_written,
            TIMESTAMPDIFF(SECOND, '1970-01-01', CONVERT_TZ(t.trx_started, 'SYSTEM', '+00:00'))
-               AS began,
-           CONCAT_WS(' of user ', CONCAT('session ', t.trx_mysql_thread_id), p.user) AS owner
+               AS began
     FROM information_schema.innodb_trx t
     LEFT JOIN information_schema.processlist p ON p.id = t.trx_mysql_thread_id
-    WHERE COALESCE(p.db, DATABASE()) = DATABASE() AND (p.id IS NOT NULL OR t.trx_rows_modified)
+    WHERE p.id IS NOT NULL OR t.trx_rows_modified
 """
+# A statement's now() is fixed when it starts. InnoDB learns of it only at its first row, which can
+# be much later, as when it waits for an ALTER TABLE.
+_MYSQL_STATEMENTS = text("""
+    SELECT id AS session, user, db, info, UNIX_TIMESTAMP(NOW(6)) - time AS began
+    FROM information_schema.processlist
+    WHERE command IN ('Query', 'Execute') AND time > 0 AND id <> CONNECTION_ID()
+""")
+_MYSQL_SCHEMAS = text("SELECT schema_name, DATABASE() FROM information_schema.schemata")
+_MYSQL_TABLES = text("""
+    SELECT table_schema, table_name FROM information_schema.tables
+    WHERE table_schema = :schema AND table_type <> 'VIEW' AND LEFT(table_name, 8) <> 'fanfold_'
+""")
 
 
 class Transaction(NamedTuple):
     id: str
     began: float | None  # PostgreSQL hides this of other users' sessions
     owner: str
+    statement: str | None = None  # the id that it had if it was seen before InnoDB knew of it
 
 
 class _Sightings:
@@ -69,11 +81,16 @@ class _Sightings:
         self._began: dict[str, float] = {}
 
     def date(self, found: Sequence[Transaction], now: float) -> dict[str, float]:
-        self._began = {
-            each.id: each.began or self._began.get(each.id, self._looked_at) for each in found
-        }
+        self._began = {each.id: self._start_of(each) for each in found}
         self._looked_at = now
         return self._began
+
+    def _start_of(self, found: Transaction) -> float:
+        if found.began is None:
+            return self._began.get(found.id, self._looked_at)
+        if found.statement is None:
+            return found.began
+        return min(self._began.get(seen, found.began) for seen in (found.id, found.statement))
 
 
 _sightings: WeakKeyDictionary[Database, _Sightings] = WeakKeyDictionary()
@@ -87,8 +104,11 @@ def now_on(database: Database) -> float:
         return connection.execute(select(NOW)).scalar_one()
 
 
-def open_since(database: Database, instant: float) -> list[str]:
-    """The owners of the open transactions that began by `instant`, which must have passed."""
+def open_since(database: Database, instant: float, words: Collection[str] = ()) -> list[str]:
+    """The owners of the open transactions that began by `instant`, which must have passed.
+
+    On MySQL one connection reaches all of a server's databases. Those named in `words` count too.
+    """
     if database.is_sqlite:
         return ["the holder of its write lock"] if _is_write_locked(database) else []
     sightings = _sightings.setdefault(database, _Sightings())
@@ -97,13 +117,69 @@ def open_since(database: Database, instant: float) -> list[str]:
         if database.is_postgres:
             found = [Transaction(*row) for row in connection.execute(_POSTGRES)]
         else:
-            found = _on_mysql(database, connection)
+            found = _on_mysql(database, connection, instant, words)
         began = sightings.date(found, now)
     oldest_first = sorted(found, key=lambda each: began[each.id])
-    return [each.owner for each in oldest_first if began[each.id] <= instant]
+    return list(dict.fromkeys(each.owner for each in oldest_first if began[each.id] <= instant))
 
 
-def _on_mysql(database: Database, connection: Connection) -> list[Transaction]:
+def _on_mysql(
+    database: Database, connection: Connection, instant: float, words: Collection[str]
+) -> list[Transaction]:
+    # Statements first, so that one that becomes a transaction meanwhile is in either list.
+    statements = connection.execute(_MYSQL_STATEMENTS).all()
+    transactions = _innodb_transactions(database, connection)
+    if transactions is None:
+        return [Transaction("", -math.inf, "unknown, as others keep InnoDB's list of them stale")]
+    listed = connection.execute(_MYSQL_SCHEMAS)
+    schemas = {name for name, own in listed if name == own or name.lower() in words}
+    here = {None, *schemas}
+    inside = [row for row in transactions if row.db in here]
+    # A session may also write outside its default database.
+    outside = [
+        row
+        for row in transactions
+        if row.db not in here and row.has_written and row.began <= instant
+    ]
+    is_waiting = any(row.began <= instant for row in inside)
+    if outside and not is_waiting and _may_be_written(connection, schemas):
+        inside += outside
+    return [
+        Transaction(str(row.session), float(row.began), _owner(row))
+        for row in statements
+        if row.db in schemas or any(schema in (row.info or "") for schema in schemas)
+    ] + [
+        Transaction(f"{row.session} {row.began}", row.began, _owner(row), str(row.session))
+        for row in inside
+    ]
+
+
+def _owner(row: Row[Any]) -> str:
+    return f"session {row.session}" + (f" of user {row.user}" if row.user else "")
+
+
+def _may_be_written(connection: Connection, schemas: Collection[str]) -> bool:
+    """False only if no open transaction has written to their tables. The connection is spent."""
+    quote = connection.dialect.identifier_preparer.quote_identifier
+    locks = [
+        f"{quote(schema)}.{quote(table)} READ"
+        for name in schemas
+        for schema, table in connection.execute(_MYSQL_TABLES, {"schema": name})
+    ]
+    if not locks:
+        return False
+    try:
+        # If this process freezes with the locks, the server ends its session.
+        connection.exec_driver_sql("SET SESSION wait_timeout = 1")
+        connection.exec_driver_sql(f"LOCK TABLES {', '.join(locks)} NOWAIT")
+    except exc.DBAPIError:  # or this user may not lock them, or it is MySQL, which has no NOWAIT
+        return True
+    finally:
+        connection.invalidate()
+    return False
+
+
+def _innodb_transactions(database: Database, connection: Connection) -> list[Row[Any]] | None:
     # InnoDB answers from a cache, which is fresh only if it shows this very query.
     connection.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT")
     for tries in range(_INNODB_TRIES):
@@ -120,8 +196,8 @@ def _on_mysql(database: Database, connection: Connection) -> list[Transaction]:
                 f"GRANT PROCESS ON *.* TO {connection.scalar(text('SELECT CURRENT_USER()'))}"
             ) from None
         if any(row.is_own and mark in (row.query or "") for row in rows):
-            return [Transaction(row.id, row.began, row.owner) for row in rows if not row.is_own]
-    return [Transaction("", -math.inf, "unknown, as others keep InnoDB's list of them stale")]
+            return [row for row in rows if not row.is_own]
+    return None
 
 
 def _is_write_locked(database: Database) -> bool:

@@ -15,7 +15,7 @@ from fanfold_shared.model.durations import to_seconds
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.settings import faults_of
-from fanfold_shared.model.window_use import shows_window
+from fanfold_shared.model.window_use import CodeUse, scan
 from fanfold_shared.sources import Source
 
 Handler = Callable[..., object]
@@ -97,12 +97,16 @@ class Job:
 
     def also_calls(self, *functions: object) -> None:
         self._functions += functions
-        vars(self).pop("names_window", None)
+        vars(self).pop("code_use", None)
 
     @functools.cached_property
+    def code_use(self) -> CodeUse:
+        return scan(self._functions)
+
+    @property
     def names_window(self) -> bool:
         """Whether the job's code shows a use of `ctx.window`."""
-        return shows_window(self._functions)
+        return self.code_use.reads_window
 
     def definition(self) -> dict[str, Any]:
         """What a process that lacks this code needs in order to fire and settle the job."""

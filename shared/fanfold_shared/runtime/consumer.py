@@ -16,6 +16,7 @@ from fanfold_shared.model.states import ShardWait
 from fanfold_shared.runtime.loop import RETRY_SECONDS, is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.window import WindowNotClosed
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.work import claiming, settle, shards, traffic
@@ -171,6 +172,9 @@ class Consumer:
     def _give_up(self, claim: Claim, error: BaseException) -> None:
         """Deal with an error that no one row is to blame for."""
         node = self._node
+        job = node.jobs.get(claim.row.job)
+        if job and job.was_seen_reading_window and not claim.settings.reads_window:
+            registry.note_reads_window(node.store, claim.row.job_id)
         if isinstance(error, OtherShape):
             node.store.transport.leave_to_others(claim.id)
             # Each claim raises the epoch, so a shard that nobody can do comes round more slowly.
@@ -186,7 +190,6 @@ class Consumer:
         else:
             trace = not is_expected(error) and error
             log.warning("The shard failed: %s", in_words(error), exc_info=trace, extra=about(claim))
-            job = node.jobs.get(claim.row.job)
             retry = job.options.retry if job else Retry()
             leave(node, claim, lambda change, _: _fail(change, claim, error, retry))
 

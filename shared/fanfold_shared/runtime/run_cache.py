@@ -15,9 +15,9 @@ from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_context import RunFacts, source_of
 from fanfold_shared.runtime.window import Closing, Window, WindowNotClosed
 from fanfold_shared.schedules.zones import find_zone, in_zone
-from fanfold_shared.sources import Source, Walk
+from fanfold_shared.sources import Rows, Source, Walk
 from fanfold_shared.sources.sql.tables import Tables
-from fanfold_shared.store import live_code, registry
+from fanfold_shared.store import live_code
 from fanfold_shared.store.work import chunks, shards
 from fanfold_shared.store.work.shards import Claim
 
@@ -25,6 +25,11 @@ _RUNS_REMEMBERED = 32
 _NO_WINDOW = (
     "Job {job!r} reads ctx.window, and this run has none: a window is the time between two slots "
     "of a Cron or Every schedule. Name the slot to run, with --slot or slot=."
+)
+_READ_TOO_SOON = (
+    "Job {job!r} reads ctx.window in a way that its code does not show, so this run listed its "
+    "rows without waiting for those that commit late. Later runs will wait. A retry of this one "
+    "may miss such rows. To do every row of its slot afresh, pass --rerun or rerun=True."
 )
 
 
@@ -46,12 +51,12 @@ class OpenRun:
         self.facts = self._facts(claim.row.params)
         self._closing = Closing(node.deployment.databases.distinct(), self.facts.window.end)
         self._waiting = threading.Lock()
+        self._is_in_hook = False
 
     def wait_for_window(self, claim: Claim) -> None:
         """Postpones the shard before any user code is called, if that code reads the window."""
         job = self.job
-        if job.was_seen_reading_window and not claim.settings.reads_window:
-            registry.note_reads_window(self._node.store, claim.row.job_id)
+        self._is_in_hook = claim.row.kind in job.hooks
         is_read = job.names_window or job.was_seen_reading_window or claim.settings.reads_window
         if not (is_read and self._must_close_window()):
             return
@@ -60,7 +65,7 @@ class OpenRun:
             return
         with self._waiting:
             if not self._closing.is_closed:
-                self._closing.require()
+                self._closing.require(job.code_use.words)
 
     def _must_close_window(self) -> bool:
         is_empty = self._row.window_start == self._row.window_end
@@ -71,9 +76,18 @@ class OpenRun:
         if row.run_origin != "schedule" and row.window_start == row.scheduled_for:
             raise UsageError(_NO_WINDOW.format(job=self.job.name))
         if self._must_close_window():
-            # The code hid its use of the window. Rows read so far may lack some, so start again.
             self.job.was_seen_reading_window = True
+            # The code hid its use of the window, so the call is made again after the wait.
+            if self._has_listed_rows():
+                raise UsageError(_READ_TOO_SOON.format(job=self.job.name))
             raise WindowNotClosed(0, "Its window has to be closed first.")
+
+    def _has_listed_rows(self) -> bool:
+        """Whether the run has fixed its last key, beyond which a late row would never be met."""
+        source = self._source
+        if source is None or self._is_in_hook:
+            return False
+        return isinstance(source, Rows) or bool(source.below)
 
     def _facts(self, params: str) -> RunFacts:
         row = self._row

@@ -4,7 +4,7 @@ A row is stamped before its transaction commits. So a window is *closed* when it
 the transactions that were open then have ended, and the replicas have what they wrote.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -40,14 +40,14 @@ class Closing:
         self._replicas: list[Database] = []
         self._written: replicas.Positions | None = None  # once the writers have ended
 
-    def require(self) -> None:
-        """Raises WindowNotClosed, which says what it waits for."""
+    def require(self, words: Collection[str]) -> None:
+        """Raises WindowNotClosed, which says what it waits for. `words` are the job's code's."""
         if self._written is None:
             named = self._databases[1:]  # the first is Fanfold's own, which it writes to
             self._replicas = [each for each in named if replicas.ask(each).is_replica]
             primaries = [each for each in self._databases if each not in self._replicas]
             for database in primaries:
-                self._require_writers_ended(database)
+                self._require_writers_ended(database, words)
             servers = map(replicas.ask, primaries if self._replicas else ())
             self._written = {log: at for each in servers for log, at in each.written.items()}
         for replica in self._replicas:
@@ -61,11 +61,11 @@ class Closing:
         late = writers.now_on(database) - self._deadline
         return min(max(late / 10, _SHORTEST_WAIT), _LONGEST_WAIT)
 
-    def _require_writers_ended(self, database: Database) -> None:
+    def _require_writers_ended(self, database: Database, words: Collection[str]) -> None:
         if (early := self._deadline - writers.now_on(database)) >= 0:
             why = f"Its window ends at {self._end}, and is read {GRACE_SECONDS:g} s after that."
             raise WindowNotClosed(early, why)
-        if owners := writers.open_since(database, self._deadline):
+        if owners := writers.open_since(database, self._deadline, words):
             raise WindowNotClosed(
                 self._pause(database),
                 f"Its window waits for transactions on {database} that were open at its end: "
