@@ -308,7 +308,7 @@ def test_a_run_waits_for_a_replica_and_needs_its_primary(make_app, new_database,
 
 
 @contextmanager
-def plain_user(database_url):
+def plain_user(database_url, rights="ALL"):
     name, url = f"fanfold_{uuid.uuid4().hex[:12]}", sa.make_url(database_url)
     with outsider(url) as admin:
         admin.execution_options(isolation_level="AUTOCOMMIT")
@@ -316,7 +316,7 @@ def plain_user(database_url):
             admin.exec_driver_sql(f"CREATE USER {name} PASSWORD '{name}'")
         else:
             admin.exec_driver_sql(f"CREATE USER {name} IDENTIFIED BY '{name}'")
-            admin.exec_driver_sql(f"GRANT ALL ON {url.database}.* TO {name}")
+            admin.exec_driver_sql(f"GRANT {rights} ON {url.database}.* TO {name}")
         try:
             yield url.set(username=name, password=name)
         finally:
@@ -336,8 +336,24 @@ def test_a_plain_user_waits_for_another_users_transaction_and_not_its_next(datab
 
 
 @pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_user_who_may_not_list_transactions_waits_for_their_tables(database_url, make_app):
+    with plain_user(database_url) as url, outsider(database_url) as other:
+        database = make_app(url).deployment.databases.own
+        orders.create(other)
+        other.execute(orders.select())  # it may have made its stamp, and has written nothing yet
+        end = writers.now_on(database)
+        assert "orders" in str(writers.open_since(database, end))
+        other.commit()
+        assert writers.open_since(database, end) == []
+        other.execute(orders.insert(), {"id": 1})
+        assert writers.open_since(database, end) == []
+        assert "orders" in str(writers.open_since(database, writers.now_on(database)))
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
 def test_a_user_who_may_not_list_transactions_is_told_the_grant(database_url, make_app):
-    with plain_user(database_url) as url:
+    with plain_user(database_url, "SELECT, INSERT") as url, outsider(database_url) as admin:
+        orders.create(admin)
         database = make_app(url).deployment.databases.own
         with pytest.raises(UsageError, match="GRANT PROCESS"):
             writers.open_since(database, 0)

@@ -17,6 +17,7 @@ from sqlalchemy import Connection, Row, exc, select, text
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
 from fanfold_shared.db.faults import mysql_code
+from fanfold_shared.db.table_locks import TableLocks
 from fanfold_shared.model.errors import UsageError
 
 _SQLITE_LOCK_SECONDS = 0.5
@@ -59,10 +60,6 @@ _MYSQL_STATEMENTS = text("""
     WHERE command IN ('Query', 'Execute') AND time > 0 AND id <> CONNECTION_ID()
 """)
 _MYSQL_SCHEMAS = text("SELECT schema_name, DATABASE() FROM information_schema.schemata")
-_MYSQL_TABLES = text("""
-    SELECT table_schema, table_name FROM information_schema.tables
-    WHERE table_schema = :schema AND table_type <> 'VIEW' AND LEFT(table_name, 8) <> 'fanfold_'
-""")
 
 
 class Transaction(NamedTuple):
@@ -73,10 +70,14 @@ class Transaction(NamedTuple):
 
 
 class _Sightings:
-    """Dates transactions whose start is hidden: each began after the last look that lacked it."""
+    """What earlier looks at one database have shown.
+
+    A transaction whose start is hidden began after the last look that lacked it.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
+        self.written_tables, self.used_tables = TableLocks("READ"), TableLocks("WRITE")
         self._looked_at = -math.inf
         self._began: dict[str, float] = {}
 
@@ -126,13 +127,18 @@ def open_since(database: Database, instant: float, words: Collection[str] = ()) 
 def _on_mysql(
     database: Database, connection: Connection, instant: float, words: Collection[str]
 ) -> list[Transaction]:
-    # Statements first, so that one that becomes a transaction meanwhile is in either list.
-    statements = connection.execute(_MYSQL_STATEMENTS).all()
-    transactions = _innodb_transactions(database, connection)
-    if transactions is None:
-        return [Transaction("", -math.inf, "unknown, as others keep InnoDB's list of them stale")]
     listed = connection.execute(_MYSQL_SCHEMAS)
     schemas = {name for name, own in listed if name == own or name.lower() in words}
+    # Statements first, so that one that becomes a transaction meanwhile is in either list.
+    statements = connection.execute(_MYSQL_STATEMENTS).all()
+    try:
+        transactions = _innodb_transactions(connection)
+    except exc.DBAPIError as error:
+        if mysql_code(error.orig) != _MYSQL_NEEDS_PRIVILEGE:
+            raise
+        return _users_of_tables(database, connection, schemas, instant)
+    if transactions is None:
+        return [Transaction("", -math.inf, "unknown, as others keep InnoDB's list of them stale")]
     here = {None, *schemas}
     inside = [row for row in transactions if row.db in here]
     # A session may also write outside its default database.
@@ -142,8 +148,10 @@ def _on_mysql(
         if row.db not in here and row.has_written and row.began <= instant
     ]
     is_waiting = any(row.began <= instant for row in inside)
-    if outside and not is_waiting and _may_be_written(connection, schemas):
-        inside += outside
+    if outside and not is_waiting:
+        written = _sightings[database].written_tables.in_use_since(connection, schemas, instant)
+        if written is None or written:
+            inside += outside
     return [
         Transaction(str(row.session), float(row.began), _owner(row))
         for row in statements
@@ -158,43 +166,30 @@ def _owner(row: Row[Any]) -> str:
     return f"session {row.session}" + (f" of user {row.user}" if row.user else "")
 
 
-def _may_be_written(connection: Connection, schemas: Collection[str]) -> bool:
-    """False only if no open transaction has written to their tables. The connection is spent."""
-    quote = connection.dialect.identifier_preparer.quote_identifier
-    locks = [
-        f"{quote(schema)}.{quote(table)} READ"
-        for name in schemas
-        for schema, table in connection.execute(_MYSQL_TABLES, {"schema": name})
+def _users_of_tables(
+    database: Database, connection: Connection, schemas: Collection[str], instant: float
+) -> list[Transaction]:
+    """For a user who may not list transactions. It cannot tell old ones from new."""
+    grant = f"GRANT PROCESS ON *.* TO {connection.scalar(text('SELECT CURRENT_USER()'))}"
+    tables = _sightings[database].used_tables.in_use_since(connection, schemas, instant)
+    if tables is None:
+        raise UsageError(
+            f"A job that reads ctx.window waits for open transactions, or it would miss their "
+            f"rows, and its user may not list those of {database}. Run: {grant}"
+        )
+    return [
+        Transaction(table, -math.inf, f"whoever uses {table} (if it is never idle, run: {grant})")
+        for table in tables[:1]
     ]
-    if not locks:
-        return False
-    try:
-        # If this process freezes with the locks, the server ends its session.
-        connection.exec_driver_sql("SET SESSION wait_timeout = 1")
-        connection.exec_driver_sql(f"LOCK TABLES {', '.join(locks)} NOWAIT")
-    except exc.DBAPIError:  # or this user may not lock them, or it is MySQL, which has no NOWAIT
-        return True
-    finally:
-        connection.invalidate()
-    return False
 
 
-def _innodb_transactions(database: Database, connection: Connection) -> list[Row[Any]] | None:
+def _innodb_transactions(connection: Connection) -> list[Row[Any]] | None:
     # InnoDB answers from a cache, which is fresh only if it shows this very query.
     connection.exec_driver_sql("START TRANSACTION WITH CONSISTENT SNAPSHOT")
     for tries in range(_INNODB_TRIES):
         time.sleep(tries and _INNODB_CACHE_SECONDS * random.uniform(1, 2))
         mark = secrets.token_hex(8)
-        try:
-            rows = connection.exec_driver_sql(_MYSQL.format(mark=mark)).all()
-        except exc.DBAPIError as error:
-            if mysql_code(error.orig) != _MYSQL_NEEDS_PRIVILEGE:
-                raise
-            raise UsageError(
-                f"A job that reads ctx.window waits for open transactions, or it would miss their "
-                f"rows, and its user may not list those of {database}. Run: "
-                f"GRANT PROCESS ON *.* TO {connection.scalar(text('SELECT CURRENT_USER()'))}"
-            ) from None
+        rows = connection.exec_driver_sql(_MYSQL.format(mark=mark)).all()
         if any(row.is_own and mark in (row.query or "") for row in rows):
             return [row for row in rows if not row.is_own]
     return None
