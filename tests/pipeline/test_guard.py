@@ -459,3 +459,122 @@ def test_a_handler_may_take_a_tenants_role(app, outside):
         ctx.add("seen", ctx.db.scalar(sa.select(sa.func.count()).where(batch.where)))
 
     assert app.run("pay").counters == {"seen": 3}
+
+
+def run_all(ctx, script):
+    return [ctx.db.execute(sa.text(sql)) for sql in script.split(";") if sql][-1:]
+
+
+SELECT = "SELECT cents FROM wallets WHERE id = 1"
+WRITE = "UPDATE wallets SET cents = {} + 1 WHERE id = 1"
+TEMPORARY = "CREATE TEMPORARY TABLE IF NOT EXISTS chosen"
+UPSERT = "INSERT INTO wallets (id, cents) VALUES (1, {} + 1)"
+# What runs before the deposit, and then what writes back the value that came last.
+WRITE_BACKS = {
+    "after a temporary table": (f"{TEMPORARY} (id int, cents int); {SELECT}", WRITE),
+    "joined to a temporary table": (
+        f"{TEMPORARY} AS SELECT 1 AS id; SELECT cents FROM wallets JOIN chosen USING (id)",
+        WRITE,
+    ),
+    "copied": (
+        "INSERT INTO log SELECT id, cents FROM wallets WHERE id = 1; SELECT 0",
+        WRITE.format("(SELECT cents FROM log)"),
+    ),
+    "in a savepoint": (
+        f"UPDATE wallets SET cents = 0 WHERE id = 2; SAVEPOINT a; {SELECT}",
+        f"ROLLBACK TO SAVEPOINT a; {WRITE}",
+    ),
+    "postgres with the time": (
+        "SELECT cents, now() FROM wallets WHERE id = 1",
+        f"{UPSERT} ON CONFLICT (id) DO UPDATE SET cents = excluded.cents",
+    ),
+    "postgres truncated": (SELECT, f"TRUNCATE wallets; {UPSERT}"),
+    "mariadb without INTO": (SELECT, "REPLACE wallets (id, cents) VALUES (1, {} + 1)"),
+    "mariadb variable": (f"{SELECT} INTO @cents; SELECT 0", WRITE.format("@cents")),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [
+        (kind, case)
+        for kind, other in [("postgres", "mariadb"), ("mariadb", "postgres")]
+        for case in WRITE_BACKS
+        if not case.startswith(other)
+    ],
+)
+def test_a_write_back_is_guarded_however_the_value_was_read(app, outside, case):
+    read, write = WRITE_BACKS[case]
+    deposit = threading.Thread(target=outside.execute, args=[deposit_to(wallets)])
+
+    @app.job(retry=ONCE)
+    def pay(ctx):
+        cents = run_all(ctx, read)[0].scalar()
+        if not deposit.ident:
+            deposit.start()
+            deposit.join(0.2)  # it may have to wait for this batch's lock
+        run_all(ctx, write.format(cents))
+
+    assert app.run("pay").state == "succeeded"
+    deposit.join()
+    assert outside.cents(wallets)[0] == 101
+
+
+@on_servers
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_locks_that_go_with_a_savepoint_are_not_relied_on(app, outside, each_way, writes_first):
+    @app.job(over=Rows(wallets, where=wallets.c.id == 1), retry=ONCE)
+    def pay(batch, ctx):
+        [wallet] = batch
+        with ctx.db.begin_nested() as savepoint:
+            run_all(ctx, f"UPDATE {'wallets' if writes_first else 'owners'} SET cents = 0")
+            ctx.db.execute(owners.select()).all()
+            savepoint.rollback()
+        if not deposit.ident:
+            deposit.start()
+            deposit.join(0.2)  # it may have to wait for this batch's lock
+        run_all(ctx, WRITE.format(wallet.cents))
+
+    deposit = threading.Thread(target=outside.execute, args=[deposit_to(wallets)])
+    assert app.run("pay").state == "succeeded"
+    deposit.join()
+    assert outside.cents(wallets) == [101, 0, 0]
+
+
+@on_servers
+def test_a_job_that_changes_nothing_that_it_read_is_not_done_again(app, outside):
+    calls = []
+
+    @app.job(retry=ONCE)
+    def tidy(ctx):
+        calls.append(ctx.db.scalar(sa.func.sum(owners.c.cents)))
+        run_all(ctx, "INSERT INTO log SELECT id, cents FROM owners; DELETE FROM wallets")
+        ctx.db.execute(owners.select()).all()
+        outside.execute(owners.select().with_for_update(nowait=True))
+        outside.once(deposit_to(owners))
+
+    assert (app.run("tidy").state, calls) == ("succeeded", [0])
+
+
+@on_servers
+def test_a_streamed_answer_arrives_whole(app, outside):
+    @app.job
+    def count(ctx):
+        query = sa.select(sa.func.abs(wallets.c.cents)).execution_options(yield_per=2)
+        ctx.add("rows", len(ctx.db.execute(query).all()))
+
+    assert app.run("count").counters == {"rows": 3}
+
+
+@pytest.mark.parametrize("leaves_filter", [False, True])
+def test_groups_cannot_be_matched_after_their_rows_left_the_filter(app, outside, leaves_filter):
+    groups = sa.select(wallets.c.owner_id).where(wallets.c.cents < 10).group_by(wallets.c.owner_id)
+
+    @app.job(over=Rows(groups))
+    def bill(batch, ctx):
+        for cents in (10 if leaves_filter else 1, 20):
+            ctx.db.execute(wallets.update().where(batch.where).values(cents=cents))
+
+    run = app.run("bill")
+    assert outside.cents(wallets) == [0 if leaves_filter else 20] * 3
+    assert not leaves_filter or "in the last statement" in run.error

@@ -9,6 +9,11 @@ from sqlalchemy import Connection
 
 # Given the names of key columns, tries the handler's INSERT and returns the keys of its rows.
 TryInsert = Callable[[Sequence[str]], list[Any]]
+Comparison = Callable[[Connection], bool]
+# Whether all are true on another connection, which sees nothing of the batch's writes.
+HoldOutside = Callable[[Sequence[Comparison]], bool]
+
+FILTERED = "/* batch.where, filtered */"  # marks SQL that finds the batch's rows by their filter
 
 
 class Snapshot(Protocol):
@@ -32,14 +37,19 @@ class Snapshot(Protocol):
 
     def comparisons(
         self, count: int, changed: Set[str], *, was_read: bool, is_parent: bool
-    ) -> list[Callable[[Connection], bool]]:
+    ) -> list[Comparison]:
         """Queries that each say whether the rows of the `changed` tables are still as read."""
 
-    def lock(self, count: int, changing: Set[str], connection: Connection, is_parent: bool) -> bool:
-        """Lock what can be locked before it is changed, and say if it is as read.
+    def locks(self, count: int, changing: Set[str], is_parent: bool) -> list[Comparison]:
+        """Queries that each lock rows before they are changed, and say if they are as read.
 
         `comparisons` then leaves those rows out.
         """
+
+    def check_filter(
+        self, count: int, connection: Connection, assigned: Set[str], outside: HoldOutside
+    ) -> None:
+        """Refuse a `FILTERED` statement if the batch has taken rows out of the source's filter."""
 
     def unsaved(self, written: Set[str]) -> str | None:
         """The class of an ORM object that the handler changed, and that nothing will save."""

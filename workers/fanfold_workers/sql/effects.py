@@ -25,6 +25,9 @@ class Effects:
 
     def __init__(self) -> None:
         self._behind: dict[tuple[object, str], list[Indirection]] = {}
+        # The tables of each statement whose answer cannot be compared, if a batch then changed one.
+        self.rewritten: set[frozenset[str]] = set()
+        self.slowest_seconds = 0.0  # of any statement: how long one that is repeated may need
 
     def of(self, statement: Statement, connection: Connection) -> Effect:
         changes: set[str] = set()
@@ -40,22 +43,20 @@ class Effects:
                 if behind.kind == "no_rollback" and behind.name in written:
                     raise _cannot_roll_back(behind)
                 if behind.kind == "view" and behind.name in each.changes:
-                    waiting.append(each._replace(changes=inner.names))
+                    waiting.append(each._replace(changes=inner.sources or inner.names))
                 elif _is_run_by(each, behind):
                     waiting.append(inner._replace(is_call=bool({"execute", "call"} & inner.names)))
                     assigns |= inner.names
-                    is_repeatable &= behind.kind != "function"
+                    is_repeatable &= behind.kind != "function" or _only_reads(inner)
                 else:
                     continue
                 followed.add(behind)
         return Effect(frozenset(changes), frozenset(assigns), is_repeatable)
 
     def tables_behind(self, read: Statement, connection: Connection) -> frozenset[str]:
-        """The names in a statement, with those in the views that it reads."""
+        """The names in a statement, with those in the views and functions that it reads."""
         names = set(new := read.names)
-        while views := [
-            each for each in self._look_up(new, read, connection) if each.kind == "view"
-        ]:
+        while views := [each for each in self._look_up(new, read, connection) if _has_query(each)]:
             inner = [statements.parse(each.sql or "", connection.dialect.name) for each in views]
             read = read._replace(spellings=frozenset().union(*(each.spellings for each in inner)))
             new = frozenset().union(*(each.names or {ANY_TABLE} for each in inner)) - names
@@ -76,6 +77,15 @@ class Effects:
 
 def _as_spelt(names: Set[str], spellings: Iterable[str]) -> set[str]:
     return {*names, *(each for each in spellings if each.lower() in names)}
+
+
+def _has_query(behind: Indirection) -> bool:
+    return behind.kind == "view" or (behind.kind == "function" and bool(behind.sql))
+
+
+def _only_reads(body: Statement) -> bool:
+    acts = {"insert", "update", "delete", "merge", "execute", "call", "lock", "share", "notify"}
+    return bool(body.sources) and not (acts & body.names or body.changes)
 
 
 def _is_run_by(statement: Statement, behind: Indirection) -> bool:

@@ -8,26 +8,32 @@ between its reads and its writes, and nobody can before the commit.
 Behind PgBouncer, waiting for another connection could block the whole pool. So there the rows are
 locked and compared on the batch's own connection, just before its first change to their table.
 
+Some answers cannot be compared: that of INSERT ... SELECT, or one with the time in it. Once a batch
+has gone on to change such a statement's tables, the rows behind it are read and compared instead.
+
 If they differ, the batch is done again with its reads locked. If that conflicts too, as a sum or
 an outer join can, the next try begins by locking the rows that this one wrote.
 """
 
 import time
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
 from fanfold_shared.db import identity
 from fanfold_shared.db.database import Database, Databases
+from fanfold_shared.db.faults import is_transient
 from fanfold_shared.db.sessions import is_pooled
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources.snapshot import Snapshot, fingerprints
+from fanfold_shared.sources.snapshot import FILTERED, Comparison, Snapshot, fingerprints
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.sql import reads, statements
 from fanfold_workers.sql.effects import ANY_TABLE, Effects
-from fanfold_workers.sql.reads import Comparison, Read, RecordingCursor
+from fanfold_workers.sql.reads import Read, RecordingCursor
+from fanfold_workers.sql.savepoints import Savepoints
 from fanfold_workers.sql.statements import Statement
 from fanfold_workers.unit_of_work import Conflict, Locks, Write
 
@@ -51,7 +57,9 @@ class Guard:
         self._snapshots: list[Snapshot] = []  # of both
         self._here: list[Snapshot] = []  # from the database that is written to, or its replica
         self._reads: list[Read] = []
-        self._unrecorded: set[str] = set()  # tables read by queries that cannot be repeated
+        self._savepoints = Savepoints()
+        self._running: Read | None = None  # the one whose answer is about to arrive
+        self._unrecorded: set[str] = set()  # tables read by queries past _MOST_READS
         self._settings: tuple[tuple[str, Any], ...] = ()
         self._read_seconds = 0.0
         self._statement_began = 0.0
@@ -99,14 +107,106 @@ class Guard:
 
     def before(self, connection: Connection, statement: Statement, write: Write) -> str:
         """Returns the SQL to run, which may have been made to lock."""
-        self._statement_began = time.monotonic()
-        if statement.takes_whole_table:
-            self._private |= statement.names
+        self._running = None
+        if "truncate" in statement.names and (tables := statements.truncated(write.sql)):
+            self._compare_before_truncate(connection, statement, tables)
+        if FILTERED in write.sql and self._assigned:
+            self._check_filter(connection)
         if statement.changes or statement.inserts or statement.is_call or statement.functions:
             self._before_writing(connection, statement, write)
-        if not self._locks_as_it_reads(statement, connection):
-            return write.sql
-        return write.sql + self._for_update
+        is_locking = self._locks_as_it_reads(statement, connection)
+        # On SQLite the batch has held the one write lock since before its first statement.
+        if (statement.is_read or statement.is_copy) and not (
+            is_locking or self._database.is_sqlite
+        ):
+            self._before_reading(connection, statement, write)
+        elif is_locking and self._savepoints.is_inside:
+            self._running = self._as_read(statement, write)
+            self._savepoints.note_lock(partial(self._running.lock, for_update=self._for_update))
+        self._private |= statement.takes_whole
+        self._statement_began = time.monotonic()
+        return write.sql + self._for_update if is_locking else write.sql
+
+    def _as_read(self, statement: Statement, write: Write) -> Read:
+        [parameters, *_] = write.parameter_sets
+        return Read(statement, write.sql, parameters, self._settings, len(self._changes))
+
+    def _before_reading(self, connection: Connection, statement: Statement, write: Write) -> None:
+        """Nothing can be looked up afterwards: on MySQL that would discard a streamed answer."""
+        if len(self._reads) >= _MOST_READS:
+            self._unrecorded |= statement.names
+            return
+        if not statement.sources and (
+            statement.is_copy or self._behind(statement, connection) == statement.names
+        ):
+            return  # it reads no table, not even through a function
+        read = self._as_read(statement, write)
+        own_rows = self._changed | self._inserted if self._locks else self._changed
+        if (
+            statement.is_copy
+            or statement.is_volatile
+            or statement.sources & self._private
+            or not self._effects.of(statement, connection).is_repeatable
+        ):
+            self._reads += self._reads_in_place_of(read, connection, write)
+            return
+        self._reads.append(read)
+        if statement.names & own_rows:
+            # Its answer has the batch's own writes in it, which the other connection cannot see.
+            # That one reads first, so that a change between the two shows as a difference.
+            self._record_outside(read)
+        else:
+            self._running = read
+
+    def _reads_in_place_of(self, read: Read, connection: Connection, write: Write) -> list[Read]:
+        """For a statement whose own answer cannot be compared."""
+        dialect = connection.dialect.name
+        if not (tables := read.statement.sources - read.statement.functions):
+            return []
+        statement = read.statement._replace(names=tables, is_plain_read=False)
+        unknown = replace(read, statement=statement, is_recorded=False)
+        if tables not in self._effects.rewritten:
+            return [unknown]
+        found = []
+        for parameters in write.parameter_sets:
+            for sql, given in statements.rows_behind(write.sql, parameters, dialect):
+                found.append(each := replace(unknown, sql=sql, parameters=given))
+                if not self._effects.of(statements.parse(sql, dialect), connection).is_repeatable:
+                    continue
+                if tables & self._private or is_pooled(connection):
+                    self._lock_rows_of(each, connection)
+                if not each.is_locked:
+                    each.sql = reads.summed(sql, self._database)
+                    self._record_outside(each)
+        return found or [unknown]
+
+    def _record_outside(self, read: Read) -> None:
+        began, read.is_whole = time.monotonic(), True
+        seconds = max(self._read_seconds, self._effects.slowest_seconds)
+        read.is_recorded = reads.hold_outside(self._database, [read.take_from], seconds)
+        read.seconds = time.monotonic() - began
+
+    def _lock_rows_of(self, read: Read, connection: Connection) -> None:
+        """PostgreSQL refuses to lock some, such as those of an outer join."""
+        sql = reads.summed(read.sql + self._for_update, self._database)
+        locking = replace(read, sql=sql, settings=(), is_whole=True)
+        try:
+            with connection.begin_nested():
+                read.is_locked = locking.take_from(connection)
+            if not read.statement.sources & self._savepoints.written:
+                self._savepoints.note_lock(locking.gives_the_same)
+        except exc.DBAPIError as error:
+            if is_transient(error):
+                raise
+
+    def _compare_before_truncate(
+        self, connection: Connection, statement: Statement, tables: str
+    ) -> None:
+        """Afterwards no other connection can read the tables. This lock still lets them."""
+        emptied = statement.changes - self._private
+        if earlier := [read for read in self._reads if read.statement.names & emptied]:
+            connection.exec_driver_sql(f"LOCK {tables} IN EXCLUSIVE MODE")
+            self._is_stale |= not self._are_the_same(earlier, [])
 
     @property
     def _for_update(self) -> str:
@@ -118,6 +218,7 @@ class Guard:
             return
         effect = self._effects.of(statement, connection)
         self._inserted |= statement.inserts
+        self._savepoints.note_write(statement.inserts | effect.changes)
         if statement.inserts and self._batch:
             self._check_insert(connection, statement, write, self._batch.rows_taken())
         if not effect.changes:
@@ -140,15 +241,18 @@ class Guard:
             self._rows_to_change = len(rows or ())
 
     def _compare_under_locks(self, connection: Connection, changing: frozenset[str]) -> None:
+        locks: list[Comparison] = []
         for snapshot in self._here:
             is_parent = snapshot is not self._items
             count = self._batch.rows if self._batch and not is_parent else 1
-            tables = self._among(snapshot, changing, connection)
-            self._is_stale |= not snapshot.lock(count, tables, connection, is_parent)
+            locks += snapshot.locks(count, self._among(snapshot, changing, connection), is_parent)
         for read in self._reads:
             is_lockable = read.statement.is_plain_read and read.settings == self._settings
             if is_lockable and read.statement.names & changing and not read.is_locked:
-                self._is_stale |= not read.lock(connection, self._for_update)
+                locks.append(partial(read.lock, for_update=self._for_update))
+        for lock in locks:
+            self._is_stale |= not lock(connection)
+            self._savepoints.note_lock(lock)
 
     def _has_read_since(self) -> bool:
         return bool(self._reads) and self._reads[-1].changes_before == len(self._changes)
@@ -163,11 +267,19 @@ class Guard:
                     count, connection, statement.inserts, statement.insert_columns, attempt
                 )
 
+    def _check_filter(self, connection: Connection) -> None:
+        assert self._items and self._batch
+        outside = partial(reads.hold_outside, self._database, seconds=self._read_seconds)
+        if self._items.tables & self._changed:
+            self._items.check_filter(self._batch.rows, connection, self._assigned, outside)
+
     def _locks_as_it_reads(self, statement: Statement, connection: Connection) -> bool:
         """Rows of a table that the batch is known to change are simply locked."""
         tables = self._changed | self._locks.tables if self._locks else self._changed
         if not (statement.is_plain_read and statement.names & tables) or self._database.is_sqlite:
             return False
+        if statement.names & self._savepoints.written:
+            return False  # a rollback would take the lock, and change the answer too
         return self._effects.tables_behind(statement, connection) == statement.names
 
     def after(
@@ -178,25 +290,11 @@ class Guard:
             self._held = None  # a row came to match just after the lock
         if statement.is_setting:
             self._settings = (*self._settings[-100:], (write.sql, parameters))
-        # On SQLite the batch has held the one write lock since before its first statement.
-        if not statement.is_read or self._database.is_sqlite or "from" not in statement.names:
-            return
-        if self._locks_as_it_reads(statement, connection):
-            return
-        is_repeatable = self._effects.of(statement, connection).is_repeatable
-        if len(self._reads) >= _MOST_READS or not is_repeatable:
-            self._unrecorded |= statement.names
-            return
         seconds = time.monotonic() - self._statement_began
-        read = Read(statement, write.sql, parameters, self._settings, len(self._changes), seconds)
-        self._reads.append(read)
-        own_rows = self._changed | self._inserted if self._locks else self._changed
-        if statement.names & own_rows and not statement.names & self._private:
-            # Its answer has the batch's own writes in it, which the other connection cannot see.
-            read.is_whole = True
-            if not reads.hold_outside(self._database, [read.take_from], seconds):
-                self._unrecorded |= statement.names
-        else:
+        self._is_stale |= not self._savepoints.follow(statement, connection)
+        self._effects.slowest_seconds = max(self._effects.slowest_seconds, seconds)
+        if read := self._running:
+            read.seconds = seconds
             context.cursor = RecordingCursor(context.cursor, read)
 
     def note_unseen_sql(self) -> None:
@@ -220,15 +318,21 @@ class Guard:
         comparisons = [each for pair in changed.items() for each in self._comparisons_of(*pair)]
         is_hidden = any(self._private & tables for tables in changed.values()) and comparisons
         repeated = [read for read in self._reads if self._is_overwritten(read, connection)]
-        comparisons += (read.gives_the_same for read in repeated)
-        seconds = self._read_seconds + sum(read.seconds for read in repeated)
         if (
             self._is_stale
             or is_hidden
             or self._unrecorded & self._changed
-            or (comparisons and not reads.hold_outside(self._database, comparisons, seconds))
+            or not self._are_the_same(repeated, comparisons)
         ):
             raise self._conflict(connection)
+
+    def _are_the_same(self, repeated: list[Read], others: list[Comparison]) -> bool:
+        if unknown := {read.statement.names for read in repeated if not read.is_recorded}:
+            self._effects.rewritten |= unknown
+            return False
+        comparisons = [*others, *(read.gives_the_same for read in repeated)]
+        seconds = self._read_seconds + sum(read.seconds for read in repeated)
+        return not comparisons or reads.hold_outside(self._database, comparisons, seconds)
 
     def _conflict(self, connection: Connection | None) -> Conflict:
         items = self._items
@@ -262,8 +366,11 @@ class Guard:
     def _is_overwritten(self, read: Read, connection: Connection | None) -> bool:
         """Whether the batch went on to change a table that this query had read."""
         later = frozenset().union(*set(self._changes[read.changes_before :]))
-        if not later or read.is_locked or read.statement.names & self._private:
+        later -= self._private
+        if not later or read.is_locked:
             return False
+        if read.is_recorded and read.statement.sources & self._private:
+            return False  # the batch has since taken a table of it whole
         return _meet(self._behind(read.statement, connection), later)
 
     def _behind(self, read: Statement, connection: Connection | None) -> frozenset[str]:

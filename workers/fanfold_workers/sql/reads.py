@@ -1,6 +1,6 @@
 """Records what a handler's own queries gave, and repeats them on another connection."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,10 +9,8 @@ from sqlalchemy import Connection
 
 from fanfold_shared.db.database import Database
 from fanfold_shared.runtime.loop import in_background
-from fanfold_shared.sources.snapshot import fingerprints
+from fanfold_shared.sources.snapshot import Comparison, fingerprints
 from fanfold_workers.sql.statements import Statement
-
-Comparison = Callable[[Connection], bool]
 
 # The other connection can be waiting for this batch itself: behind a migration that waits for the
 # batch's locks, or in a PgBouncer whose connections are all held by batches.
@@ -35,6 +33,7 @@ class Read:
     total: int = 0
     is_whole: bool = False  # the handler has seen that no more rows follow
     is_locked: bool = False
+    is_recorded: bool = True
 
     def add(self, rows: Sequence[Any]) -> None:
         self.rows += len(rows)
@@ -45,9 +44,10 @@ class Read:
         self.rows = self.total = 0
         for sql, parameters in self.settings:
             connection.exec_driver_sql(sql, parameters)
-        with connection.exec_driver_sql(self.sql, self.parameters) as result:
-            cursor = result.cursor
-            while rows := cursor.fetchmany(_ROWS_A_FETCH):
+        streams = {"stream_results": connection.dialect.name != "postgresql"}
+        with connection.exec_driver_sql(self.sql, self.parameters, streams) as result:
+            for some in result.partitions(_ROWS_A_FETCH):
+                rows = list(map(tuple, some))
                 self.add(rows if most is None else rows[: most - self.rows])
         if self.settings and connection.dialect.name != "postgresql":
             connection.detach()  # where a rollback does not undo them
@@ -87,6 +87,13 @@ class RecordingCursor:
         self._read.add(rows)
         self._read.is_whole = True
         return rows
+
+
+def summed(sql: str, database: Database) -> str:
+    """PostgreSQL can fingerprint rows by itself, which saves sending them."""
+    if not database.is_postgres:
+        return sql
+    return f"SELECT count(*), sum(hashtextextended(behind::text, 0)) FROM ({sql}\n) AS behind"
 
 
 def hold_outside(database: Database, comparisons: Sequence[Comparison], seconds: float) -> bool:

@@ -4,10 +4,10 @@ Where the text leaves doubt, a statement is taken to do more: that costs a needl
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from itertools import pairwise, takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _MYSQL = ("mysql", "mariadb")
 _FLAGS = re.IGNORECASE | re.DOTALL
@@ -39,13 +39,32 @@ _STANDARD_TOKEN = re.compile(
 _MYSQL_TOKEN = re.compile(rf"(?P<skipped>'(?:\\.|[^'\\])*+'|{_COMMENT}|#[^\n]*)|{_TOKEN}", _FLAGS)
 
 # After these words, as in FOR UPDATE and DO UPDATE, no table's name follows UPDATE or DELETE.
-_BEFORE_A_CLAUSE = {"for", "key", "do", "on", "then"}
+_BEFORE_A_CLAUSE = {"for", "key", "do", "on"}
 _CALLS = {"call", "do", "execute", "begin"}
 _TAKES_WHOLE_TABLE = {"create", "alter", "drop", "truncate", "lock", "reindex", "cluster"}
+_AFTER_TARGET = ("(", "values", "value", "select", "set", "using", "as", "with", "like", ";")
 _HIDES_ROWS = {"group", "distinct", "having", "union", "intersect", "except", "join"}
 _LOCKING = {("for", "update"), ("for", "share"), ("for", "no"), ("for", "key"), ("lock", "in")}
 _NO_FUNCTIONS = {"select", "from", "where", "and", "or", "not", "in", "as", "values", "(", ",", "="}
 _AFTER_FROM = {"where", "order", "limit", "offset", "fetch"}
+_BEFORE_A_TABLE = {"from", "join", "straight_join"}
+_AFTER_TABLES = {"select", "where", "set", "group", "order", "limit", "returning", "values", ";"}
+_MODIFIERS = {
+    *("only", "into", "table", "lateral", "if", "not", "exists", ".", "["),
+    *("low_priority", "high_priority", "delayed", "quick", "ignore", "or", "replace"),
+}
+_AFTER_ROWS = {
+    *("group", "having", "window", "order", "limit", "offset", "fetch", "returning", "into"),
+    *("union", "intersect", "except", "with", ";"),
+}
+_CLOCKS = {
+    *("now", "current_timestamp", "current_time", "localtimestamp", "localtime", "age", "sysdate"),
+    *("utc_timestamp", "unix_timestamp", "curtime", "statement_timestamp", "transaction_timestamp"),
+}
+_SCHEMA_TO_TRANSLATE = re.compile(r"__\[SCHEMA_.*?\]\.")
+_TRUNCATE = re.compile(
+    rf"{_START}truncate\s+(.*?)\s*(?:\b(?:restart|continue|cascade|restrict)\b|;|$)", _FLAGS
+)
 _LONGEST_CACHED = 20_000
 
 
@@ -56,6 +75,7 @@ class Statement(NamedTuple):
     names: frozenset[str]  # every word in it
     spellings: frozenset[str]  # those with capitals, as they are written
     functions: frozenset[str]  # every word before a bracket
+    sources: frozenset[str]  # the tables after FROM and JOIN
     changes: frozenset[str]  # the tables whose rows it may update or delete
     inserts: frozenset[str]
     insert_columns: frozenset[str] | None  # None if it lists none, and so may give all
@@ -64,11 +84,14 @@ class Statement(NamedTuple):
     is_call: bool  # of a procedure or a block, which may do anything
     is_read: bool  # and one that takes no locks
     is_plain_read: bool  # it gives rows of one table as they are, so FOR UPDATE can be added
-    takes_whole_table: bool  # other connections cannot read what it creates, alters or locks
+    is_copy: bool  # it selects into a table or a variable, so the handler never gets the rows
+    is_volatile: bool  # its answer depends on the clock or on chance
+    takes_whole: frozenset[str]  # the tables that it creates, alters or locks, hidden from others
     is_setting: bool
     outlasts_transaction: bool
     savepoint: str | None  # the one that it makes
     rolls_back_to: str | None
+    releases: str | None
 
 
 class _Token(NamedTuple):
@@ -116,6 +139,44 @@ def as_locking_read(sql: str, dialect: str) -> tuple[str, int] | None:
     return f"SELECT * FROM {table} {sql[where:end]}\nFOR UPDATE", left_out
 
 
+def rows_behind(sql: str, parameters: Any, dialect: str) -> list[tuple[str, Any]]:
+    """A SELECT * with its parameters for each outermost query: its rows before any computing."""
+    tokens = list(_tokens(sql, dialect))
+    depth = min((token.depth for token in tokens if token.text == "select"), default=0)
+    placeholders = [token.start for token in tokens if token.text in ("%s", "?")]
+
+    def clause(first: int, ends: Set[str]) -> range:
+        for token, after in pairwise([*tokens[first:], tokens[first]]):
+            is_upsert = token.text == "on" and after.text in ("conflict", "duplicate")
+            if token.depth < depth or (token.depth == depth and (token.text in ends or is_upsert)):
+                return range(tokens[first].start, token.start)
+        return range(tokens[first].start, len(sql))
+
+    queries: list[tuple[str, Any]] = []
+    common, is_selecting = range(0), False  # the WITH clause
+    for place, token in enumerate(tokens):
+        if token.depth != depth:
+            continue
+        if token.text == "with" and not queries:
+            common = clause(place, {"select", "insert"})
+        elif token.text == "select":
+            is_selecting = True
+        elif token.text == "from" and is_selecting and tokens[place - 1].text != "distinct":
+            rows, is_selecting, given = clause(place, _AFTER_ROWS), False, parameters
+            if isinstance(parameters, tuple | list):
+                pairs = zip(placeholders, parameters, strict=False)
+                given = tuple(value for at, value in pairs if at in common or at in rows)
+            query = f"{sql[common.start : common.stop]} SELECT * {sql[rows.start : rows.stop]}"
+            queries.append((query, given))
+    return queries
+
+
+def truncated(sql: str) -> str | None:
+    """The tables of a TRUNCATE, as they are written."""
+    found = _TRUNCATE.match(sql)
+    return found[1] if found else None
+
+
 def without_returning(sql: str, dialect: str) -> str:
     ends = (each for each in _tokens(sql, dialect) if each.text in ("returning", ";"))
     return sql[: next((each.start for each in ends if not each.depth), len(sql))]
@@ -132,7 +193,7 @@ def _tokens(sql: str, dialect: str) -> Iterator[_Token]:
 
 
 def _parse(sql: str, dialect: str) -> Statement:
-    tokens = list(_tokens(sql, dialect))
+    tokens = list(_tokens(_SCHEMA_TO_TRANSLATE.sub("", sql), dialect))
     words = [token.text for token in tokens]
     while words[-1:] == [";"]:
         words.pop()
@@ -142,12 +203,16 @@ def _parse(sql: str, dialect: str) -> Statement:
     is_setting = any(_SETTING.match(part) or _CONFIG.search(part) for part in parts)
     is_read = firsts <= {"select", "with", "(", "table"} and not (changes or inserts or is_setting)
     is_read = is_read and bool(words) and not {"into", ";"} & set(words)
-    is_read = is_read and not _LOCKING & set(pairwise(words))
+    is_locking = bool(_LOCKING & set(pairwise(words)))
+    is_read = is_read and not is_locking
+    is_copy = "select" in words and bool({"into", "create"} & set(words) or inserts)
+    functions = _names([word for word, after in pairwise(words) if after == "("]) - _NO_FUNCTIONS
     return Statement(
         ending=next(filter(None, (ending_of(part, dialect) for part in parts)), None),
         names=_names(words),
         spellings=frozenset(each.spelling for each in tokens if not each.spelling.islower()),
-        functions=_names([word for word, after in pairwise(words) if after == "("]) - _NO_FUNCTIONS,
+        functions=functions,
+        sources=_tables(["select", *words]),
         changes=changes,
         inserts=inserts,
         insert_columns=_insert_columns(words),
@@ -156,11 +221,14 @@ def _parse(sql: str, dialect: str) -> Statement:
         is_call=bool(firsts & _CALLS),
         is_read=is_read,
         is_plain_read=is_read and _is_plain(words) and ";" not in sql,
-        takes_whole_table=bool(firsts & _TAKES_WHOLE_TABLE),
+        is_copy=is_copy and changes <= inserts and not is_locking and ";" not in words,
+        is_volatile=bool(_CLOCKS & set(_upto(words, 0, "from")) or {"rand", "uuid"} & functions),
+        takes_whole=_taken_whole(words),
         is_setting=is_setting,
         outlasts_transaction=any(_outlasts_transaction(part, dialect) for part in parts),
         savepoint=words[-1].lstrip('"') if words[:1] == ["savepoint"] else None,
         rolls_back_to=words[-1].lstrip('"') if words[:1] == ["rollback"] else None,
+        releases=words[-1].lstrip('"') if words[:1] == ["release"] else None,
     )
 
 
@@ -176,19 +244,53 @@ def _upto(words: list[str], start: int, *ends: str) -> list[str]:
     return list(takewhile(lambda word: word not in ends, rest))
 
 
+def _tables(words: list[str]) -> frozenset[str]:
+    """Those in the list that the words begin with, and after each FROM or JOIN."""
+    tables: list[str] = []
+    in_list, is_next = [True], True  # for each open bracket; whether a table's name comes next
+    for word, after in pairwise([*words, ""]):
+        if word == "(":
+            in_list.append(is_next)
+        elif word == ")":
+            in_list, is_next = in_list[:-1] or [False], False
+        elif word in _BEFORE_A_TABLE or (word == "using" and after != "("):
+            in_list[-1] = is_next = True
+        elif word in _AFTER_TABLES:
+            in_list[-1] = is_next = False
+        elif word == ",":
+            is_next = in_list[-1]
+        elif is_next and word not in _MODIFIERS and after != ".":
+            tables.append(word)
+            is_next = False
+    return _names(tables)
+
+
 def _written_tables(words: list[str]) -> tuple[frozenset[str], frozenset[str]]:
     """Those whose rows may be changed, and those that may get new rows."""
-    changes: list[str] = []
-    inserts: list[str] = []
-    for place, (before, word) in enumerate(pairwise(["", *words]), 1):
-        if word in ("update", "delete") and before not in _BEFORE_A_CLAUSE:
-            changes += _upto(words, place, "set", "where", "returning", ";")
-        elif word == "into" and {"insert", "replace", "merge"} & set(words[:place]):
-            table = _upto(words, place, "(", "values", "select", "set", "using", "as", "with")
-            inserts += table
+    changes: set[str] = set()
+    inserts: set[str] = set()
+    # Outside MERGE, THEN begins a statement in the IF of a trigger or a function.
+    clauses = _BEFORE_A_CLAUSE | {"then"} if "merge" in words else _BEFORE_A_CLAUSE
+    for place, (before, word) in enumerate(pairwise([";", *words]), 1):
+        is_change = word in ("update", "delete") and before not in clauses
+        if is_change or (before, word) == (";", "truncate"):
+            changes |= _tables(_upto(words, place, "set", "where", "returning", ";")) - {"on", "of"}
+        elif word in ("insert", "replace", "merge") and before not in clauses:
+            tables = _tables(_upto(words, place, *_AFTER_TARGET)) - {"on"}
+            inserts |= tables
             if {"update", "replace", "merge"} & set(words) - _called(words):
-                changes += table
-    return _names(changes), _names(inserts)
+                changes |= tables
+    return frozenset(changes), frozenset(inserts)
+
+
+def _taken_whole(words: list[str]) -> frozenset[str]:
+    tables: set[str] = set()
+    for place, (before, word) in enumerate(pairwise([";", *words]), 1):
+        if before == ";" and word in _TAKES_WHOLE_TABLE:
+            target = _upto(words, place, *_AFTER_TARGET)
+            kinds = [at for at, each in enumerate(target, 1) if each in ("table", "view")]
+            tables |= _tables(target[kinds[0] :] if kinds else target)
+    return frozenset(tables)
 
 
 def _insert_columns(words: list[str]) -> frozenset[str] | None:

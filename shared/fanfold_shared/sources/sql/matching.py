@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.snapshot import FILTERED
 from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored
 from fanfold_shared.sources.sql.keyed import keyed
@@ -16,6 +17,8 @@ from fanfold_shared.sources.sql.selects import Column
 
 Condition = sa.ColumnElement[bool]
 Values = Mapping[str, Sequence[Any]]  # a list for each column of `Layout.matched`
+
+_MARK = sa.literal_column(f"{FILTERED} 1") == sa.literal_column("1")
 
 
 def matching(layout: Layout, where: Column | None, values: Values) -> Condition:
@@ -39,7 +42,7 @@ def matching(layout: Layout, where: Column | None, values: Values) -> Condition:
     if not layout.is_grouped or _is_taken_whole(table, layout, where):
         condition = has_key
     elif isinstance(table, sa.TableClause):
-        condition = sa.and_(has_key, *_filters(layout, where))
+        condition = sa.and_(has_key, *_filters(layout, where), _MARK)
     else:
         keys = _own_key(layout, table)
         condition = _in_groups([key.stored for key in keys], keys, layout, where, values)
@@ -164,7 +167,7 @@ def _in_groups(
 ) -> Condition:
     """Whether `columns` hold the key of a row that goes into the batch's groups."""
     rows = selects.ungrouped(layout.bare).where(_with_values(layout, layout.unique, values))
-    rows = rows if where is None else rows.where(where)
+    rows = rows.where(_MARK) if where is None else rows.where(where, _MARK)
     listed = rows.with_only_columns(*(key.column for key in keys), maintain_column_froms=True)
     # MySQL reads the table that it is updating only through a subquery in FROM.
     return sa.tuple_(*columns).in_(sa.select(listed.distinct().subquery()))

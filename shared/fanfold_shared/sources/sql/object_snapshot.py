@@ -11,7 +11,7 @@ from sqlalchemy.orm import InstanceState, Mapper, class_mapper
 from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.orm.base import LoaderCallableStatus
 
-from fanfold_shared.sources.snapshot import fingerprints
+from fanfold_shared.sources.snapshot import Comparison, fingerprints
 
 State = InstanceState[Any]
 Values = dict[str, Any]  # an object's attributes as they were loaded
@@ -58,16 +58,14 @@ class ObjectSnapshot:
 
     def comparisons(
         self, count: int, changed: Set[str], are_items_locked: bool
-    ) -> list[Callable[[sa.Connection], bool]]:
+    ) -> list[Comparison]:
         by_mapper = self._to_compare(count, changed, are_items_locked)
         return [partial(self._are_unchanged, *each, False) for each in by_mapper.items()]
 
-    def lock(
-        self, count: int, changing: Set[str], are_items_locked: bool, connection: sa.Connection
-    ) -> bool:
+    def locks(self, count: int, changing: Set[str], are_items_locked: bool) -> list[Comparison]:
         by_mapper = self._to_compare(count, changing, are_items_locked)
         self._locked.update(by_mapper)
-        return all(self._are_unchanged(*each, True, connection) for each in by_mapper.items())
+        return [partial(self._are_unchanged, *each, True) for each in by_mapper.items()]
 
     def _to_compare(
         self, count: int, changed: Set[str], are_items_locked: bool
@@ -112,7 +110,7 @@ class ObjectSnapshot:
                 new = fingerprints(new)
             old = [values.get(name, _NOT_LOADED) for values in loaded]
             pairs = zip(old, new, strict=True)
-            if old != new and any(a != b for a, b in pairs if a is not _NOT_LOADED):
+            if old != new and any(_differ(a, b) for a, b in pairs if a is not _NOT_LOADED):
                 return False
         return True
 
@@ -124,6 +122,10 @@ class ObjectSnapshot:
             if state.modified and state.detached and not _tables_of(state.mapper) & written:
                 return state.class_.__name__
         return None
+
+
+def _differ(old: Any, new: Any) -> bool:
+    return bool(old != new) and (old == old or new == new)  # NaN is not equal to itself
 
 
 def _as_now(state: State) -> Values:

@@ -1,6 +1,7 @@
 """Compares the rows that a batch has read with what the database holds now."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+import re
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
@@ -12,7 +13,13 @@ from sqlalchemy.sql.util import find_tables
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
-from fanfold_shared.sources.snapshot import Snapshot, TryInsert, fingerprints
+from fanfold_shared.sources.snapshot import (
+    Comparison,
+    HoldOutside,
+    Snapshot,
+    TryInsert,
+    fingerprints,
+)
 from fanfold_shared.sources.sql import parent_links, selects
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored, canonical
 from fanfold_shared.sources.sql.keyed import keyed
@@ -87,7 +94,7 @@ class RowsSnapshot:
 
     def comparisons(
         self, count: int, changed: Set[str], *, was_read: bool, is_parent: bool
-    ) -> list[Callable[[sa.Connection], bool]]:
+    ) -> list[Comparison]:
         layout, is_held, comparisons = self.layout, self.is_locked and self._is_lockable, []
         if _tables_in(self.layout) & changed and not is_held:
             # A parent that has been begun is finished, even if it has left the filters.
@@ -101,20 +108,21 @@ class RowsSnapshot:
             return [*comparisons, *self._objects.comparisons(count, changed, is_held)]
         return [*comparisons]
 
-    def lock(
-        self, count: int, changing: Set[str], connection: sa.Connection, is_parent: bool
-    ) -> bool:
-        layout, is_same = self.layout, True
-        if self._is_lockable and not self.is_locked and _tables_in(layout) & changing:
-            rows = layout.bare.where(self._matching(count))
-            connection.execute(
-                rows.with_for_update(key_share=connection.dialect.name == "postgresql")
-            ).close()
-            own = self.comparisons(count, _tables_in(layout), was_read=True, is_parent=is_parent)
-            is_same, self.is_locked = all(compare(connection) for compare in own), True
-        if self._objects and is_same:
-            return self._objects.lock(count, changing, self.is_locked, connection)
-        return is_same
+    def locks(self, count: int, changing: Set[str], is_parent: bool) -> list[Comparison]:
+        tables = _tables_in(self.layout)
+        locks: list[Comparison] = []
+        if self._is_lockable and not self.is_locked and tables & changing:
+            own = self.comparisons(count, tables, was_read=True, is_parent=is_parent)
+            locks, self.is_locked = [partial(self._lock, count), *own], True
+        if self._objects:
+            locks += self._objects.locks(count, changing, self.is_locked)
+        return locks
+
+    def _lock(self, count: int, connection: sa.Connection) -> bool:
+        rows = self.layout.bare.where(self._matching(count))
+        is_postgres = connection.dialect.name == "postgresql"
+        connection.execute(rows.with_for_update(key_share=is_postgres)).close()
+        return True
 
     @property
     def _is_lockable(self) -> bool:
@@ -172,6 +180,32 @@ class RowsSnapshot:
                     "the run would meet those rows again. Take it out of by= or keep_together=, "
                     "and start a new run. The work is spread as evenly without by=."
                 )
+
+    def check_filter(
+        self, count: int, connection: sa.Connection, assigned: Set[str], outside: HoldOutside
+    ) -> None:
+        rows = self._filtered(selects.ungrouped(self.layout.bare))
+        if not (
+            at_risk := assigned & set(re.findall(r"\w+", str(rows.compile(connection)).lower()))
+        ):
+            return
+        total = sa.select(sa.func.count()).select_from(rows.where(self._matching(count)).subquery())
+
+        totals: list[int] = []
+
+        def count_on(each: sa.Connection) -> bool:
+            totals.append(each.scalar(total) or 0)
+            return True
+
+        # The other connection counts twice, so that no other writer is taken for the handler.
+        is_counted = outside([count_on]) and count_on(connection) and outside([count_on])
+        if not is_counted or totals[1] < min(totals[0], totals[2]):
+            raise UsageError(
+                f"The handler changed {', '.join(sorted(at_risk))}, which took rows out of its "
+                "source's filter, and then used batch.where again. With GROUP BY or DISTINCT, "
+                "batch.where no longer matches those rows. Make that change in the last statement "
+                "that uses batch.where."
+            )
 
     def check_insert(
         self,
