@@ -30,6 +30,13 @@ def test_each_style_equals_a_serial_loop_or_is_refused_with_nothing_written(kind
         assert judge.outside_writes >= (3 if kind == "sqlite" else len(STYLES) // 2)
 
 
+def test_each_style_does_so_through_pgbouncer(new_database):
+    with judge_on(new_database("postgres"), through_pgbouncer=True) as judge:
+        for seed in range(300, 300 + len(STYLES)):
+            judge.check(draw(seed))
+        assert judge.outside_writes >= len(STYLES) // 2
+
+
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
 def test_the_comparison_fails_with_the_guard_taken_out(database_url):
     with judge_on(database_url) as judge:
