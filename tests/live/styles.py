@@ -209,6 +209,18 @@ def in_savepoints(tables, batch, ctx, pause):
             _update(tables, ctx, row, cents=grown(row.cents))
 
 
+def read_in_savepoint(tables, batch, ctx, pause):
+    """It keeps a value that it read inside a savepoint, whose locks go when it rolls back."""
+    owners = tables.owners
+    for row in batch:
+        with ctx.db.begin_nested() as savepoint:
+            ctx.db.execute(owners.update().where(owners.c.id < 0).values(cents=0))
+            cents = ctx.db.scalar(sa.select(owners.c.cents).where(owners.c.id == row.owner_id))
+            savepoint.rollback()
+        pause([row.number])
+        _write_owner(tables, ctx, row.owner_id, cents + row.number)
+
+
 def read_again(tables, batch, ctx, pause):
     """It never looks at the batch, and reads its rows for itself."""
     accounts = tables.accounts
@@ -292,6 +304,7 @@ STYLES = {
     "session.get": Style(session_get, pay_owner, _ANY, **_ON_OWNER),
     "upsert": Style(upsert, pay_owner, _ANY, **_ON_OWNER),
     "savepoints": Style(in_savepoints, grow, ROWS),
+    "read in a savepoint": Style(read_in_savepoint, pay_owner, ROWS, **_ON_OWNER),
     "read again": Style(read_again, grow, _ANY),
     "set update": Style(set_update, close_and_grow, _ANY),
     "set update of groups": Style(set_update_of_groups, grow, ("group by",)),
