@@ -11,7 +11,7 @@ from fanfold_shared.runtime.node import RENEW_SECONDS, Node
 from fanfold_shared.runtime.upkeep import end_sessions
 from fanfold_shared.store import evictions, leases
 from fanfold_shared.store.core import LEASE_SECONDS
-from fanfold_shared.store.work import settle, traffic
+from fanfold_shared.store.work import control, settle, traffic
 
 log = logging.getLogger("fanfold")
 
@@ -83,6 +83,8 @@ class Sweeper:
         if time.monotonic() >= self._strangers_at:
             self._strangers_at = time.monotonic() + _STRANGERS_SECONDS
             self._find_strangers()
+            if self._only_job is None and self._node.steady_for() >= DEAD_SECONDS:
+                control.follow_queues(self._store)
         return self._settle_due_runs()
 
     def _settle_due_runs(self) -> float:

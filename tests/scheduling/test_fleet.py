@@ -144,6 +144,17 @@ def test_a_follower_waits_for_its_code_and_an_override_outlives_a_deploy(
     assert registry.settings_of(app.job_row("follower")).queue == "default"
 
 
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_runs_left_on_a_queue_that_nobody_serves_follow_their_job(
+    app, database_url, make_app, start_fleet
+):
+    define(old := make_app(database_url), None, queue="old")
+    stranded = [old.trigger("job"), old.trigger("job")]
+    define(app, None)
+    start_fleet(app)
+    assert [run.wait(20).state for run in stranded] == ["succeeded"] * 2
+
+
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_a_schedule_whose_code_no_ticker_has_raises_an_alert(
     app, database_url, make_app, start_fleet, monkeypatch

@@ -138,6 +138,36 @@ def adopt(store: Store, run_id: int, node: str) -> None:
             settle.advance(change, job, run_id)
 
 
+def follow_queues(store: Store) -> None:
+    """Move runs from a queue that nobody serves to the one that their job has now.
+
+    Otherwise a run that old code began on its own queue would hold up the job for ever.
+    """
+    query = (
+        select(runs.c.id, runs.c.job_id, runs.c.queue, jobs.c.definition, jobs.c.overrides)
+        .join_from(runs, jobs, jobs.c.id == runs.c.job_id)
+        .where(runs.c.namespace == store.namespace, runs.c.state == "running")
+        .where(runs.c.home.is_(None))
+    )
+    with store.reading() as connection:
+        fleet, running = store.fleet(connection), connection.execute(query).all()
+    for each in running:
+        old, new = lanes.for_queue(each.queue), lanes.for_queue(registry.settings_of(each).queue)
+        if fleet.threads(old) or not fleet.threads(new):
+            continue
+        with store.change() as change:
+            if job := registry.try_lock(change, each.job_id):
+                _move_to_queue(change, job, settle.read_run(change, each.id))
+
+
+def _move_to_queue(change: Change, job: LockedJob, run: RunRow) -> None:
+    if run.state == "running" and run.home is None:
+        shared = [lanes.for_shard(kind, run.queue, None) for kind in ("plan", "work")]
+        settle.revise(change, run, queue=job.settings.queue)
+        settle.move(change, settle.read_run(change, run.id), None, shards.c.lane.in_(shared))
+        settle.advance(change, job, run.id)
+
+
 def unserved_before(store: Store, run: RunRow) -> list[int]:
     """The runs that this one waits behind, or is, which no live process would ever finish."""
     query = (
