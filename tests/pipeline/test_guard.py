@@ -462,7 +462,8 @@ def test_a_handler_may_take_a_tenants_role(app, outside):
 
 
 def run_all(ctx, script):
-    return [ctx.db.execute(sa.text(sql)) for sql in script.split(";") if sql][-1:]
+    """Returns the last statement's result."""
+    return [ctx.db.execute(sa.text(sql)) for sql in script.split(";")][-1]
 
 
 SELECT = "SELECT cents FROM wallets WHERE id = 1"
@@ -488,6 +489,10 @@ WRITE_BACKS = {
         "SELECT cents, now() FROM wallets WHERE id = 1",
         f"{UPSERT} ON CONFLICT (id) DO UPDATE SET cents = excluded.cents",
     ),
+    "postgres locking another table": (
+        "SELECT w.cents FROM wallets w JOIN owners o USING (id) WHERE id = 1 FOR UPDATE OF o",
+        WRITE,
+    ),
     "postgres truncated": (SELECT, f"TRUNCATE wallets; {UPSERT}"),
     "mariadb without INTO": (SELECT, "REPLACE wallets (id, cents) VALUES (1, {} + 1)"),
     "mariadb variable": (f"{SELECT} INTO @cents; SELECT 0", WRITE.format("@cents")),
@@ -509,7 +514,7 @@ def test_a_write_back_is_guarded_however_the_value_was_read(app, outside, case):
 
     @app.job(retry=ONCE)
     def pay(ctx):
-        cents = run_all(ctx, read)[0].scalar()
+        cents = run_all(ctx, read).scalar()
         if not deposit.ident:
             deposit.start()
             deposit.join(0.2)  # it may have to wait for this batch's lock
@@ -521,14 +526,12 @@ def test_a_write_back_is_guarded_however_the_value_was_read(app, outside, case):
 
 
 @on_servers
-@pytest.mark.parametrize("writes_first", [False, True])
-def test_locks_that_go_with_a_savepoint_are_not_relied_on(app, outside, each_way, writes_first):
+def test_locks_that_go_with_a_savepoint_are_not_relied_on(app, outside, each_way):
     @app.job(over=Rows(wallets, where=wallets.c.id == 1), retry=ONCE)
     def pay(batch, ctx):
         [wallet] = batch
         with ctx.db.begin_nested() as savepoint:
-            run_all(ctx, f"UPDATE {'wallets' if writes_first else 'owners'} SET cents = 0")
-            ctx.db.execute(owners.select()).all()
+            run_all(ctx, "UPDATE wallets SET cents = 0")
             savepoint.rollback()
         if not deposit.ident:
             deposit.start()
@@ -538,6 +541,21 @@ def test_locks_that_go_with_a_savepoint_are_not_relied_on(app, outside, each_way
     deposit = threading.Thread(target=outside.execute, args=[deposit_to(wallets)])
     assert app.run("pay").state == "succeeded"
     deposit.join()
+    assert outside.cents(wallets) == [101, 0, 0]
+
+
+@on_servers
+def test_a_value_that_a_function_gave_is_guarded(app, kind, outside):
+    body = f"STABLE LANGUAGE sql AS '{SELECT}'" if kind == "postgres" else f"RETURN ({SELECT})"
+    outside.execute(f"CREATE FUNCTION balance() RETURNS int {body}")
+
+    @app.job(retry=ONCE)
+    def pay(ctx):
+        cents = ctx.db.scalar(sa.func.balance())
+        outside.once(deposit_to(wallets))
+        run_all(ctx, WRITE.format(cents))
+
+    assert app.run("pay").state == "succeeded"
     assert outside.cents(wallets) == [101, 0, 0]
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from sqlalchemy import Connection, bindparam, text
 
 # A partition counts as a view of its parent: it is another name for some of the same rows.
+# So does a stable function, which can only read.
 _POSTGRES = """
 WITH named AS (SELECT oid, relname, relkind FROM pg_class WHERE relname IN :names)
 SELECT 'view', relname, pg_get_viewdef(oid) FROM named WHERE relkind = 'v'
@@ -18,6 +19,8 @@ UNION ALL SELECT 'cascade', relname, 'DELETE FROM ' || conrelid::regclass::text
     FROM named JOIN pg_constraint ON confrelid = named.oid WHERE confdeltype NOT IN ('a', 'r')
 UNION ALL SELECT 'function', proname, prosrc
     FROM pg_proc WHERE proname IN :names AND provolatile = 'v'
+UNION ALL SELECT 'view', proname, prosrc FROM pg_proc
+    WHERE proname IN :names AND provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace
 """
 _MYSQL = """
 SELECT 'view', table_name, view_definition FROM information_schema.views

@@ -120,6 +120,8 @@ class Guard:
             is_locking or self._database.is_sqlite
         ):
             self._before_reading(connection, statement, write)
+        elif unlocked := statements.without_partial_lock(statement, write.sql):
+            self._before_reading(connection, statement, write._replace(sql=unlocked))
         elif is_locking and self._savepoints.is_inside:
             self._running = self._as_read(statement, write)
             self._savepoints.note_lock(partial(self._running.lock, for_update=self._for_update))

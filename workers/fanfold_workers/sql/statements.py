@@ -65,6 +65,7 @@ _SCHEMA_TO_TRANSLATE = re.compile(r"__\[SCHEMA_.*?\]\.")
 _TRUNCATE = re.compile(
     rf"{_START}truncate\s+(.*?)\s*(?:\b(?:restart|continue|cascade|restrict)\b|;|$)", _FLAGS
 )
+_PARTIAL_LOCK = re.compile(r"\bfor\s+(?:no\s+key\s+update|update|share)\s+of\s[^()]*$", _FLAGS)
 _LONGEST_CACHED = 20_000
 
 
@@ -169,6 +170,14 @@ def rows_behind(sql: str, parameters: Any, dialect: str) -> list[tuple[str, Any]
             query = f"{sql[common.start : common.stop]} SELECT * {sql[rows.start : rows.stop]}"
             queries.append((query, given))
     return queries
+
+
+def without_partial_lock(statement: Statement, sql: str) -> str | None:
+    """A query with FOR UPDATE OF leaves its other tables unlocked. Gives it with no lock."""
+    if "of" not in statement.names or {"skip", "into", "delete", "set"} & statement.names:
+        return None
+    found = _PARTIAL_LOCK.search(sql)
+    return sql[: found.start()] if found and len(statement.sources) > 1 else None
 
 
 def truncated(sql: str) -> str | None:
