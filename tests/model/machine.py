@@ -378,7 +378,7 @@ class OneRun(RuleBasedStateMachine):
         size = claim.progress.done + kept.rows
         children = [Child(p.upto, p.rows) for p in self.walk.cut(kept.upto, claim.upto, rows, ROWS)]
         with settle.settling(self.store, self.job_id, self.run_id) as (change, _):
-            shards.split(change, claim, kept.upto, size, children, "split")
+            shards.shrink(change, claim, kept.upto, size, children, "split")
         self.seen["split"] += 1
         if reply_lost:
             self.release(hand)

@@ -79,6 +79,7 @@ def test_a_sealed_batch_takes_a_small_part_of_a_short_shard():
     assert sealed_rows(1_600, call=0.001, row=0.0005) == 100
     after_a_slow_start = Cost().after(Timing(1, 0.04, 0.035, 0.005))
     assert batch_rows(after_a_slow_start.after(Timing(32, 0.03, 0.01, 0.02)), 1_600) < 400
+    assert sealed_rows(12, call=0.1, row=0.0005) > 12
     assert 40 < sealed_rows(160, call=0.001, row=0.0005) < 80
 
 

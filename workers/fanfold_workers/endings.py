@@ -42,7 +42,7 @@ def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None
 
     def write(change: Change, job: LockedJob) -> None:
         rest = [Child(claim.upto, claim.rows_left)]
-        shards.split(change, claim, claim.progress.cursor, claim.progress.done, rest, "rest")
+        shards.shrink(change, claim, claim.progress.cursor, claim.progress.done, rest, "rest")
         shards.close(change.connection, claim)
 
     leave(node, claim, write)
@@ -104,7 +104,7 @@ def isolate(
     def write(change: Change, job: LockedJob) -> None:
         rows = culprit.rows if claim.row.kind == "work" else 0
         upto = claim.upto if culprit.is_last else culprit.upto
-        shards.split(change, claim, upto, claim.progress.done + rows, rest, "rest")
+        shards.shrink(change, claim, upto, claim.progress.done + rows, rest, "rest")
         first_failed_at = None if claim.has_moved else claim.row.failed_at
         shards.fail(
             change.connection,

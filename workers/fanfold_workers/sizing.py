@@ -87,8 +87,6 @@ def batch_rows(cost: Cost, shard_rows: int, timeout: float | None = None) -> int
     # With a fixed cost of 2 s, half a second of rows would leave the thread mostly waiting.
     work = min(max(BATCH_SECONDS, min(cost.fixed, _LONGEST_FIXED_SECONDS)), longest - cost.fixed)
     rows = work / cost.per_row
-    if not cost.is_fitted and latest.seconds < min(_LONGEST_FIXED_SECONDS, longest / 2):
-        rows = max(rows, 2)  # only a second size can show a fixed cost
     # If `fixed` is wrong and all of the time was the rows', the batch must still end in time.
     at_worst = min(_WORTHWHILE * max(BATCH_SECONDS, cost.fixed), timeout or math.inf)
     rows = min(rows, latest.rows * at_worst / latest.seconds, cost.largest * _GROWTH, BATCH_ROWS)
@@ -96,6 +94,8 @@ def batch_rows(cost: Cost, shard_rows: int, timeout: float | None = None) -> int
         # It cannot be cut if its rows turn out slow, so it gets only a small part of the shard.
         worthwhile = _WORTHWHILE * cost.fixed / cost.per_row
         rows = min(rows, max(shard_rows / _SEALED_BATCHES_A_SHARD, worthwhile))
+    if not cost.is_fitted and latest.seconds < min(_LONGEST_FIXED_SECONDS, longest / 2):
+        rows = max(rows, 2)  # only a second size can show a fixed cost
     return max(int(rows + 0.5), 1)
 
 

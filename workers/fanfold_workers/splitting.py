@@ -76,7 +76,7 @@ def give_away(
         return None
     split = Split(at, claim.progress.done + batch.rows)
     with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
-        shards.split(change, claim, split.upto, split.size, children, "split", row_seconds)
+        shards.shrink(change, claim, split.upto, split.size, children, "split", row_seconds)
     return split
 
 

@@ -39,7 +39,7 @@ def about(claim: Claim) -> dict[str, Any]:
 
 
 def persistently(node: Node, write: Callable[[], Result]) -> Result:
-    """Repeat a fenced write until the database takes it. If it had, the repeat loses the claim."""
+    """Repeat a fenced write until it gets through. If a try did commit, the next is ClaimLost."""
     while True:
         try:
             return write()

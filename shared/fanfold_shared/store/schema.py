@@ -213,7 +213,7 @@ shards = Table(
     _count("receipt_checkpoints"),  # that receipt has had at least this many
     _count("attempts"),
     _count("crashes"),  # owners that died, which narrows its batches
-    _count("trials"),  # owners that died with its first row in hand and no other suspect's
+    _count("trials"),  # owners in a row that died while trying its next row alone
     Column("label", Text),  # the key of the row at fault, where the shard is only that row
     Column("error", LongText),
     Column("not_before", Double, nullable=False, server_default="0"),

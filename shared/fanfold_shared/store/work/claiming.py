@@ -51,8 +51,8 @@ _TAKE = update(shards).values(
     started_at=NOW,
     ended_at=None,
 )
-_TAKE_READY = _TAKE.where(_IS_WANTED)
-_TAKE_QUEUED = _TAKE_READY.where(
+_TAKE_BY_ID = _TAKE.where(_IS_WANTED)
+_TAKE_QUEUED = _TAKE_BY_ID.where(
     shards.c.state == "queued",
     shards.c.lane == bindparam("in_lane"),  # a late message may name a plan that is now work
     shards.c.namespace == bindparam("in_namespace"),
@@ -112,7 +112,7 @@ def close_and_claim_next(store: Store, last: Claim) -> Claim | None:
         with store.change() as change:
             owned.close(change.connection, last)
             wanted = change.execute(_NEXT_READY, like).scalar()
-            row = wanted and _take(change, _TAKE_READY, {"wanted": wanted, **owner})
+            row = wanted and _take(change, _TAKE_BY_ID, {"wanted": wanted, **owner})
     return _claim_of(row, last.owner) if row and row.id else None
 
 

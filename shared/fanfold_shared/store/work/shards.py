@@ -200,7 +200,7 @@ def turn_to_work(store: Store, claim: Claim, size: int) -> bool:
     return is_turned
 
 
-def split(
+def shrink(
     change: Change,
     claim: Claim,
     at: Position,
