@@ -105,7 +105,7 @@ def trigger(
         rerun=rerun,
         limit=limit,
     )
-    _warn_of_missing_roles(loaded.store, started)
+    warn_of_missing_roles(loaded.store, started)
     if wait:
         _follow(loaded.store, started)
     if as_json:
@@ -158,7 +158,7 @@ def _reopening_command(action: Callable[[Run], Run]) -> Callable[..., None]:
                 found.job,
                 lambda watch: loaded.finish_here(run_id, threads=threads, watch=watch),
             )
-        _warn_of_missing_roles(store, found)
+        warn_of_missing_roles(store, found)
         if wait:
             _follow(store, found)
         print_summary(store, found, app)
@@ -275,7 +275,7 @@ def _follow(store: Store, followed: Run) -> None:
     sys.exit(INTERRUPTED)
 
 
-def _warn_of_missing_roles(store: Store, handed_over: Run) -> None:
+def warn_of_missing_roles(store: Store, handed_over: Run) -> None:
     if handed_over.state not in ("waiting", "running"):
         return
     faults = [reason for reason in status.why(store, handed_over.id) if reason.is_fault]

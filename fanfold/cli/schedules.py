@@ -10,6 +10,8 @@ import typer
 from fanfold.app import App
 from fanfold.cli.console import output, plain
 from fanfold.cli.options import AppOption, JsonOption, ParamOption, load_app_or_tables, parse_params
+from fanfold.cli.runs import warn_of_missing_roles
+from fanfold.run import Run
 from fanfold_shared import schedules
 from fanfold_shared.model.error_text import in_words, without_passwords
 from fanfold_shared.model.errors import UsageError
@@ -166,3 +168,5 @@ def backfill(
     request = triggers.Request(params=stored, code=code)
     run_ids = backfills.carry_out(loaded.store, row, steps, request)
     output.out(f"Handed {len(run_ids):,} to the fleet. Follow them with: fanfold status")
+    if run_ids:
+        warn_of_missing_roles(loaded.store, Run(loaded.store, run_ids[0]))

@@ -230,5 +230,5 @@ def _last_error(troubles: list[shards.Trouble]) -> str:
     if not troubles:
         return ""
     shard = max(troubles, key=lambda each: each.label is not None)
-    summary = shard.error.partition("\n\n")[0]
+    summary = shard.error.partition("\n\n")[0].removesuffix(".") + "."
     return f" Row {shard.label} failed with {summary}" if shard.label else f" The cause: {summary}"

@@ -211,7 +211,7 @@ def test_report_on_each_hour(app, load):
     start = datetime(2025, 1, 31, 1, tzinfo=UTC)  # 09:00 in Shanghai
     stamps = [start + timedelta(seconds=each) for each in (-1, 0, 3599, 3600)]
     write(app, orders.insert(), [{"cents": 10**n, "placed_at": at} for n, at in enumerate(stamps)])
-    disturb(recipe.report_sales)
+    recipe.report_sales.handler = failing_once(recipe.report_sales.handler)
 
     for slot, rerun in [("10:00", False), ("11:00", False), ("10:00", True)]:
         run = app.run("report_sales", slot=f"2025-01-31T{slot}", rerun=rerun, threads=1)

@@ -87,6 +87,20 @@ def test_attempts_made_on_the_spot_count_when_the_shard_is_handed_back(app):
     assert len(calls) == 5
 
 
+@on_sqlite
+def test_attempts_made_on_the_spot_count_when_a_shard_that_has_moved_is_handed_back(app):
+    errors, calls = cycle([ValueError("bad"), RetryAfter(0)]), []
+
+    @app.job(over=Range(0, 2), retry=QUICK, batch_size=1, concurrency=1)
+    def accrue(batch, ctx):
+        if batch[0] == 1:
+            calls.append(next(errors))
+            raise calls[-1]
+
+    assert app.run("accrue", threads=1).items_failed == 1
+    assert len(calls) == 5
+
+
 def test_a_row_that_fails_at_flush_in_another_database_is_set_aside(kind, new_database, make_app):
     app = make_app(new_database("sqlite"), databases={"ledger": new_database(kind)})
     bank.fill(app.engine("ledger"), 3)
@@ -127,7 +141,7 @@ def test_a_parent_whose_source_cannot_be_made_is_set_aside(app):
 
 
 @on_sqlite
-def test_backoff_doubles_and_waiting_costs_no_attempt(app):
+def test_backoff_is_waited_for_and_waiting_costs_no_attempt(app):
     calls = []
 
     @app.job(retry=Retry(attempts=3, backoff=0.1))
@@ -348,7 +362,7 @@ def test_any_error_text_is_stored_readably(app, text):
     assert len(failed_shards(app, run)[0].error) <= limits.ERROR_CHARACTERS
 
 
-def test_a_handler_that_hangs_loses_its_claim_and_its_locks_but_not_the_slot(app):
+def test_a_handler_that_hangs_loses_its_claim_and_its_locks_but_not_the_thread(app):
     bank.fill(app.engine(), 20)
     thaw, late = threading.Event(), []
 

@@ -37,8 +37,7 @@ IN_DOUBT = Failure(BAD, "transient", "committing", may_have_committed=True)
         (Failure(BAD, "lost_race"), History(PATIENT, setbacks=19), "redo"),
         (Failure(BAD, "transient"), History(PATIENT, setbacks=1), "redo"),
         (Failure(BAD, "transient"), History(PATIENT, setbacks=2), "isolate"),
-        (IN_DOUBT, History(QUICK, attempts=4), "give_up"),
-        (IN_DOUBT, History(QUICK, attempts=5), "isolate"),
+        (IN_DOUBT, History(QUICK, attempts=9), "give_up"),
         (IN_DOUBT._replace(fault="refusal", units=9), History(QUICK), "narrow"),
     ],
 )
@@ -63,6 +62,19 @@ def test_a_search_ends_at_the_bad_row_alone(rows, is_in_hand, chance: random.Ran
             search = failure.search_after(offered, offered, bad - cursor if is_in_hand else None)
     assert cursor == bad
     assert batches <= (3 if is_in_hand else rows.bit_length() + 2)
+
+
+@pytest.mark.parametrize(
+    ("crashes", "trials", "attempts", "verdict"),
+    [
+        (3, 2, 0, type(None)),
+        (3, 3, 0, failure.KilledItsProcess),
+        (0, 0, 4, type(None)),
+        (0, 0, 5, failure.NeverCommits),
+    ],
+)
+def test_when_a_row_is_set_aside_with_no_further_call(crashes, trials, attempts, verdict):
+    assert type(failure.verdict(crashes, trials, attempts, QUICK)) is verdict
 
 
 def test_a_search_ends_once_the_row_in_hand_has_worked():

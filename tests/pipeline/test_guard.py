@@ -289,7 +289,7 @@ def test_an_object_that_was_deleted_meanwhile_is_not_blamed(app, kind, outside):
 
 @on_postgres
 def test_a_migration_that_waits_for_the_batch_does_not_hang_its_check(app, outside, monkeypatch):
-    monkeypatch.setattr("fanfold_workers.sql.reads._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("fanfold_workers.sql.comparing._PATIENCE_SECONDS", 0.2)
     migration = threading.Thread(target=outside.execute, args=["LOCK TABLE wallets"])
     waiting = "SELECT 1 FROM pg_locks WHERE NOT granted AND relation = 'wallets'::regclass"
 
@@ -341,6 +341,30 @@ def test_rows_may_go_only_to_a_parent_that_is_not_in_the_source(app, outside, wh
     run = app.run("hand_over")
     assert outside.cents(wallets) == ([0, 0, 0] if heir == 2 else [1, 1, 0])
     assert heir == 3 or "another parent" in run.error
+
+
+def test_a_handler_may_not_move_rows_outside_its_batch_either(app, outside):
+    @app.job(over=Rows(wallets, by="cents"), batch_size=1)
+    def reward_next(batch, ctx):
+        next_one = wallets.update().filter_by(id=batch[0].id % 3 + 1)
+        ctx.db.execute(next_one.values(cents=wallets.c.cents + 1))
+
+    assert "Take it out of by=" in app.run("reward_next").error
+    assert outside.cents(wallets) == [0, 0, 0]
+
+
+@on_servers
+def test_what_follows_a_copy_and_its_delete_happens_once(app, outside):
+    mails = []
+
+    @app.job(retry=ONCE)
+    def archive(ctx):
+        ctx.db.exec_driver_sql("INSERT INTO log SELECT id, cents FROM wallets")
+        ctx.db.execute(wallets.delete())
+        mails.append("archived")
+
+    assert app.run("archive").state == "succeeded"
+    assert (mails, outside.cents(log)) == (["archived"], [0, 0, 0])
 
 
 def test_a_whole_row_may_be_written_back(app, outside):

@@ -236,9 +236,8 @@ class Attempt:
         fault = self.transaction.classify(error)
         if fault == "transient" and not all(map(Database.answers, self._databases_in_use())):
             fault = "unreachable"
-        units = self.batch.units if self.batch else self.offer.rows
         failure = Failure(
-            error, fault, self.stage, units, self.busy_for(), self._may_have_committed
+            error, fault, self.stage, self.units, self.busy_for(), self._may_have_committed
         )
         return Outcome(self._claim.progress, self._receipt, failure=failure)
 
@@ -266,6 +265,14 @@ class Attempt:
             return timing.seconds
         return time.monotonic() - self._began - self.transaction.waited()
 
+    def handling_for(self) -> float:
+        return self.busy_for() - self._read_seconds
+
+    @property
+    def units(self) -> int:
+        """How many rows or groups it has. If one was asked for, it cannot be made smaller."""
+        return min(self.batch.units, self.offer.rows) if self.batch else self.offer.rows
+
     def revoke(self, timeout: float) -> Outcome | None:
         """Roll back a handler that has run out of time, unless it has just returned."""
         if not (self.batch and self._leave_handler("revoked")):
@@ -282,9 +289,9 @@ class Attempt:
         if not batch or self.stage != "handling":
             return
         taken = batch.rows_taken()
-        if not (began := batch.began):
+        if not (began := batch.cuttable_since):
             # The wait is longer here, since the handler's own writes fall in it.
-            if busy - self._read_seconds >= 4 * SAMPLE_SECONDS:
+            if self.handling_for() >= 4 * SAMPLE_SECONDS:
                 self.row_seconds = max(self.row_seconds or 0, busy / taken)
             return
         then, taken_then = self._sample or (max(busy - (time.monotonic() - began), 0), 1)

@@ -116,8 +116,8 @@ class BatchControl:
         return self.for_handler._was_read
 
     @property
-    def began(self) -> float | None:
-        """When the pass began, for as long as the batch can still be cut."""
+    def cuttable_since(self) -> float | None:
+        """When the pass began, for as long as the batch can still be cut short."""
         batch = self.for_handler
         return None if batch._sealed_at or batch._is_cut else batch._pass_began
 
@@ -145,15 +145,15 @@ class BatchControl:
         return batch._rows_in(max(batch._units_read() - 1, 0)) if batch._is_left_open else None
 
     def rows_taken(self) -> int:
-        """The rows that no cut could take back."""
+        """The rows that the handler gets even if the batch is cut short now."""
         batch = self.for_handler
-        return batch._rows_in(max(batch._units_read(), 1)) if self.began else self.rows
+        return batch._rows_in(max(batch._units_read(), 1)) if self.cuttable_since else self.rows
 
     def cut_short(self) -> None:
         """End the pass under way, if there is one, with the unit in hand."""
         batch = self.for_handler
         with batch._lock:
-            if self.began:
+            if self.cuttable_since:
                 del batch._gate[1:]  # the first entry stays, so that every batch yields a row
                 batch._limit = max(batch._units_read(), 1)
                 batch._is_cut = True

@@ -37,7 +37,7 @@ def finish(node: Node, claim: Claim, *, go_on: bool) -> Claim | None:
 
 def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None) -> None:
     """Give up the thread. What was done stays a shard of its own, as the record of who did it."""
-    if delay or not claim.has_moved or claim.row.kind != "work":
+    if delay or claim.retries or not claim.has_moved or claim.row.kind != "work":
         return release(node, claim, delay, why)
 
     def write(change: Change, job: LockedJob) -> None:

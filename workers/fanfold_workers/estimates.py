@@ -6,7 +6,7 @@ from fanfold_workers.sizing import Ceiling, Cost
 from fanfold_workers.sql.effects import Effects
 from fanfold_workers.unit_of_work import Locks
 
-_MOST_BATCHES_UNDER_LOCKS = 256
+_MOST_CONFLICTS_COUNTED = 4
 
 
 class Estimates:
@@ -15,7 +15,7 @@ class Estimates:
         self.cost: Cost = earlier.cost.for_another_run() if earlier else Cost()
         self.ceiling: Ceiling = earlier.ceiling if earlier else Ceiling()
         self.has_large_groups: bool = earlier.has_large_groups if earlier else False
-        self.effects = Effects()
+        self.effects: Effects = Effects(earlier.effects if earlier else None)
         self._unused_rate = 0  # rows that were booked under `rate=`, and not done
         self._locks: Locks | None = None
         self._conflicts = 0  # in a row, among batches that took no locks
@@ -25,18 +25,19 @@ class Estimates:
     def after_success(self, cost: Cost, had_locks: bool) -> None:
         with self._changing:
             self.cost, self.ceiling = cost, self.ceiling.recovered()
-            self._conflicts *= had_locks
+            if not had_locks:
+                self._conflicts = 0
 
     def back_off(self, rows: int) -> None:
         with self._changing:
             self.ceiling = self.ceiling.backed_off(rows)
 
     def after_conflict(self, locks: Locks) -> None:
-        """Where conflicts are the rule, the next 3, 15, 63 and then 255 batches lock at once."""
+        """From the second conflict in a row, the next 3, 15, 63 or 255 batches lock at once."""
         with self._changing:
             self._locks = locks._replace(writes=())
-            self._batches_to_lock = min(4**self._conflicts, _MOST_BATCHES_UNDER_LOCKS) - 1
-            self._conflicts += self._batches_to_lock < _MOST_BATCHES_UNDER_LOCKS - 1
+            self._batches_to_lock = 4**self._conflicts - 1
+            self._conflicts = min(self._conflicts + 1, _MOST_CONFLICTS_COUNTED)
 
     def locks_for_next_batch(self) -> Locks | None:
         with self._changing:

@@ -31,6 +31,10 @@ class Interrupted(Exception):
     """The handler saw `ctx.stopping`, so it may have left work undone."""
 
 
+class NeverCommits(Permanent):
+    """Stands for the error of a row whose every commit has lost its connection."""
+
+
 class KilledItsProcess(Permanent):
     """Stands for the error of a row that leaves no process to raise one."""
 
@@ -93,7 +97,7 @@ class Decision(NamedTuple):
 
     action: Literal["redo", "narrow", "retry", "isolate", "hand_back", "give_up"]
     wait: float = 0.0
-    backs_off: bool = False  # the run's batches get smaller
+    shrinks_batches: bool = False  # the run's batches get smaller
     counts: bool = False  # giving up costs an attempt, unless the batch has committed after all
 
 
@@ -102,11 +106,12 @@ def decide(failure: Failure, history: History) -> Decision:
     if isinstance(error, Interrupted):
         return Decision("hand_back")
     if isinstance(error, RetryAfter):
-        return Decision("hand_back", error.seconds, backs_off=True)
+        return Decision("hand_back", error.seconds, shrinks_batches=True)
     if isinstance(error, ClaimLost | OtherShape | Postponed | UsageError) or fault == "unreachable":
         return Decision("give_up")
     if failure.may_have_committed and fault != "refusal":
-        return _after_commit_in_doubt(failure, history)
+        # Only the tables know where the cursor is now, so the shard has to be claimed again.
+        return Decision("give_up", shrinks_batches=True, counts=is_alone and fault == "transient")
     if failure.stage == "preparing" or (failure.stage == "reading" and history.is_one_call):
         return Decision("give_up")
     if isinstance(error, BadParent):
@@ -114,18 +119,19 @@ def decide(failure: Failure, history: History) -> Decision:
     free = _FREE_CONFLICTS if isinstance(error, Conflict) else _FREE_SETBACKS.get(fault, 0)
     if free and (not is_alone or history.setbacks < free):
         wait = 0 if isinstance(error, Conflict) else _SETBACK_SECONDS
-        return Decision("redo", wait, backs_off=True)
+        return Decision("redo", wait, shrinks_batches=True)
     if not is_alone:
         return Decision("narrow")
     return _after_lone_failure(failure, history)
 
 
-def _after_commit_in_doubt(failure: Failure, history: History) -> Decision:
-    """Only the tables know where the cursor is, so the shard has to be claimed again."""
-    is_counted = failure.units == 1 and failure.fault == "transient"
-    if is_counted and history.attempts >= history.retry.attempts + _FREE_SETBACKS["transient"]:
-        return Decision("isolate")  # every commit of this row loses its connection
-    return Decision("give_up", backs_off=True, counts=is_counted)
+def verdict(crashes: int, trials: int, attempts: int, retry: Retry) -> Permanent | None:
+    """The error with which the next row is set aside, without another call of the handler."""
+    if crashes >= CRASHES_TO_SUSPECT and trials >= TRIALS_TO_CONVICT:
+        return KilledItsProcess("The process died each time it did this.")
+    if attempts >= retry.attempts + _FREE_SETBACKS["transient"]:
+        return NeverCommits("The connection was lost each time this was committed.")
+    return None
 
 
 def _after_lone_failure(failure: Failure, history: History) -> Decision:

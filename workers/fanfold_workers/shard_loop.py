@@ -15,7 +15,8 @@ from functools import partial
 
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import limits
-from fanfold_shared.model.error_text import summary_of
+from fanfold_shared.model.error_text import in_words, summary_of
+from fanfold_shared.model.errors import ClaimLost, Postponed
 from fanfold_shared.runtime.consumer import about
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun
@@ -79,11 +80,8 @@ class ShardLoop:
         last_row = math.inf if allowed is None else claim.progress.done + allowed
         while not self._leaving.is_set() and claim.progress.done < last_row:
             rows = int(min(self._rows_to_offer(), last_row - claim.progress.done))
-            if (
-                self._throttle
-                and (away := self._throttle.book(claim, rows, self._cost)) is not None
-            ):
-                endings.hand_back(node, claim, away)
+            if self._throttle and (away := self._throttle.book(claim, rows, self._cost)):
+                endings.hand_back(node, claim, away.seconds)
                 return None
             if not (outcome := self._do_batch(rows)):
                 endings.hand_back(node, claim, 1, "Its process is trying a suspect row.")
@@ -119,11 +117,13 @@ class ShardLoop:
         )
 
     def _do_batch(self, rows: int) -> Outcome | None:
-        """None if a row that may kill the process is being tried in it."""
+        """None if the batch may not start, because another thread is trying a suspect row."""
         claim, throttle = self.claim, self._throttle
         booked = throttle.booked if throttle else None
         locks = self._locks or self._estimates.locks_for_next_batch()
-        offer = Offer(min(rows, booked or rows), booked, locks)
+        retry = self._job.options.retry
+        verdict = failure.verdict(claim.crashes, claim.trials, claim.attempts, retry)
+        offer = Offer(min(rows, booked or rows), booked, locks, verdict)
         is_suspect = claim.crashes >= failure.CRASHES_TO_SUSPECT
         chances = failure.TRIALS_TO_CONVICT - claim.trials
         with crash_isolation.OF_THIS_PROCESS.take(
@@ -131,15 +131,12 @@ class ShardLoop:
         ) as may_start:
             if not may_start:
                 return None
-            if is_suspect and chances <= 0:
-                verdict = failure.KilledItsProcess("The process died each time it did this.")
-                offer = offer._replace(verdict=verdict)
-            elif is_suspect:
+            if is_suspect and not verdict:
                 shards.begin_trial(self._node.store, claim)
             self.attempt = attempt = Attempt(self._assignment, claim, self._receipt, offer)
             outcome = self._watch_over(attempt)
         self._take_in(outcome)
-        claim.has_survived_trial |= bool(is_suspect and attempt.batch and not offer.verdict)
+        claim.has_survived_trial |= bool(is_suspect and attempt.batch and not verdict)
         self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:
             taken = attempt.batch.rows_taken() if attempt.batch else 0
@@ -150,7 +147,7 @@ class ShardLoop:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
 
     def _watch_over(self, attempt: Attempt) -> Outcome:
-        """Cut the batch when its time is up, split the shard when asked, and enforce `timeout`."""
+        """Cut the batch short in time, split the shard when asked, and enforce `timeout`."""
         timeout = self._job.timeout or math.inf
         answer = self._handler_thread.submit(attempt.run)
         answer.add_done_callback(lambda _: self._woken.set())
@@ -166,19 +163,20 @@ class ShardLoop:
                 continue
             self._split_if_asked(attempt)
             wait = _GLANCE_SECONDS
-            if began := batch.began:
+            if began := batch.cuttable_since:
                 left = sizing.BATCH_SECONDS - min(time.monotonic() - began, attempt.busy_for())
                 if left <= 0 or self._leaving.is_set():
                     batch.cut_short()
                 wait = min(wait, max(left, 0.01))
-            if attempt.busy_for() > timeout and (outcome := attempt.revoke(timeout)):
+            if attempt.handling_for() > timeout and (outcome := attempt.revoke(timeout)):
                 self._handler_thread.dismiss()
                 return outcome
 
     def _learn_from(self, timing: Timing) -> None:
         claim, attempt = self.claim, self.attempt
         assert attempt
-        if self._allowance.is_probing and claim.progress.done == claim.row.done + timing.rows:
+        is_first_batch = claim.progress.done == claim.row.done + timing.rows
+        if self._allowance.is_probing and is_first_batch:
             outages.lift(self._node.store, claim)
         claim.retries, self._setbacks, self._locks = 0, 0, None
         self._search = self._search and self._search.after_success(timing.rows)
@@ -206,7 +204,7 @@ class ShardLoop:
         )
         decision, batch = failure.decide(failed, history), attempt.batch
         self._assignment.walk.forget_parents()  # the handler may have changed them
-        if decision.backs_off and not self._is_one_call:
+        if decision.shrinks_batches and not self._is_one_call:
             self._estimates.back_off(batch.rows_taken() if batch else attempt.offer.rows)
         if isinstance(error, Conflict):
             if not attempt.offer.locks:
@@ -224,7 +222,8 @@ class ShardLoop:
             case "redo":
                 if not isinstance(error, Conflict):  # those are an everyday matter
                     log.info("Doing a batch again: %s", summary_of(error), extra=about(claim))
-                self._setbacks += (batch.units if batch else offered) == 1
+                if tried.units == 1:
+                    self._setbacks += 1
                 self._leaving.wait(random.uniform(0, decision.wait))
             case "narrow":
                 rows, before = (
@@ -243,7 +242,7 @@ class ShardLoop:
                 endings.isolate(node, claim, walk, culprit, error, self._job.options.retry)
                 return False
             case "hand_back":
-                why = f"It waits, as {error}." if decision.backs_off else None
+                why = f"It waits, as {error}." if decision.shrinks_batches else None
                 endings.hand_back(node, claim, decision.wait, why)
                 return False
             case "give_up":
@@ -269,7 +268,13 @@ class ShardLoop:
 
     def _take_in_split(self) -> None:
         """Wait for it. If it raised, the shard's end is unknown, and so the shard is given up."""
-        if self._split and (split := self._split.result()):
+        try:
+            split = self._split.result() if self._split else None
+        except ClaimLost:
+            raise
+        except Exception as error:
+            raise Postponed(0, f"A split failed: {in_words(error)}") from error
+        if split:
             self.claim.upto, self.claim.size, self._has_split = split.upto, split.size, True
         self._split = None
 

@@ -20,7 +20,7 @@ _SEALED_BATCHES_A_SHARD = 16
 
 _QUERIES_A_SPLIT = 10
 _MOVING_A_ROW_SECONDS = 40e-6
-_SECOND_WAVE = 4
+_SECOND_WAVE_GROWTH = 4
 
 
 class Timing(NamedTuple):
@@ -108,7 +108,7 @@ class Ceiling(NamedTuple):
         return Ceiling(min(self.rows, max(rows // 4, 1)))
 
     def recovered(self) -> "Ceiling":
-        """After each success. From 1 row it takes 7 to reach 4, and about 60 to reach 1,000."""
+        """After each success. From 1 row it takes 8 to reach 4, and about 60 to reach 1,000."""
         return Ceiling(min(self.rows * 1.1 + 0.2, BATCH_ROWS))
 
 
@@ -117,8 +117,8 @@ def threads_worth_filling(rows_left: int, row_seconds: float, round_trip: float)
     seconds_left = rows_left * row_seconds
     # Rows in hand have to be cut and read again, which for quick ones outweighs a small gain.
     moving = min(rows_left * _MOVING_A_ROW_SECONDS, 2 * BATCH_SECONDS)
-    least = _split_seconds(round_trip) + moving
-    return int(2 * seconds_left / least) if seconds_left >= least else 0
+    cost = _split_seconds(round_trip) + moving
+    return int(2 * seconds_left / cost) if seconds_left >= cost else 0
 
 
 def _split_seconds(round_trip: float) -> float:
@@ -143,4 +143,4 @@ def waves(
     rows = max(int(BATCH_SECONDS / row_seconds), 1)
     if even < 2 * rows:
         return [(even, count)]
-    return [(rows, count), (min(even - rows, rows * _SECOND_WAVE), count)]
+    return [(rows, count), (min(even - rows, rows * _SECOND_WAVE_GROWTH), count)]

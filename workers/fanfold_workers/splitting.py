@@ -58,8 +58,9 @@ def give_away(
     """`claim` is a copy, with the progress from before the batch."""
     batch.cut_short()
     page, rows_left = batch.page, max(spare_rows(claim, batch, is_size_exact), 1)
-    at = page.position(batch.rows)
-    if at == claim.upto or (page.is_last and batch.rows == len(page.items)):
+    kept = batch.rows  # read once: if its loop has not begun, the batch may yet be cut short
+    at = page.position(kept)
+    if at == claim.upto or (page.is_last and kept == len(page.items)):
         return None
     # If the page alone is as large as the rest was thought to be, the plan's estimate was too low.
     must_count = len(page.items) >= claim.rows_left and not (page.is_last or is_size_exact)
@@ -74,7 +75,7 @@ def give_away(
     except Exception as error:  # nothing is written yet, so the shard just goes on whole
         log.info("Could not split the shard: %s", in_words(error), extra=about(claim))
         return None
-    split = Split(at, claim.progress.done + batch.rows)
+    split = Split(at, claim.progress.done + kept)
     with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
         shards.shrink(change, claim, split.upto, split.size, children, "split", row_seconds)
     return split

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from typing import NamedTuple
 
 from fanfold_shared.model.allowance import LONGEST_RATE_WAIT
 from fanfold_shared.store.core import Store
@@ -14,6 +15,12 @@ from fanfold_workers.sizing import Cost
 _BOOKING_SECONDS = 0.05
 _LONGEST_BOOKING_SECONDS = 0.8 * LONGEST_RATE_WAIT
 _BOOKINGS_IN_LINE = 3  # enough to keep the rate in use. Further threads are better off elsewhere.
+
+
+class Away(NamedTuple):
+    """The shard should give up its thread, and come back after so long."""
+
+    seconds: float
 
 
 class Throttle:
@@ -36,8 +43,8 @@ class Throttle:
     def most_rows(self, cost: Cost) -> int:
         return max(int(self._rate * _booking_seconds(cost)), 1)
 
-    def book(self, claim: Claim, offered: int, cost: Cost) -> float | None:
-        """Wait until the next batch may start, or else return how long to stay away."""
+    def book(self, claim: Claim, offered: int, cost: Cost) -> Away | None:
+        """Wait until the next batch may start, unless that would take too long."""
         if self._estimates.has_large_groups and not self._needed:
             return None  # only a read tells how many rows to book
         rows = self._needed or min(offered, claim.rows_left or offered)
@@ -51,10 +58,10 @@ class Throttle:
         is_granted, wait = allowance.book_rate(self._store, claim, missing, patience)
         if not is_granted:
             self._estimates.return_unused_rate(self.booked)
-            return wait
+            return Away(wait)
         self.booked = rows
         self._taken_until = time.monotonic() + wait + missing / self._rate if wait else 0
-        return 0 if self._leaving.wait(wait) else None
+        return Away(0) if self._leaving.wait(wait) else None
 
     def after_batch(self, rows_taken: int, unbooked_rows: int) -> None:
         self._estimates.return_unused_rate(self.booked - rows_taken)

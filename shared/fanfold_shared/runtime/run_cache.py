@@ -24,7 +24,7 @@ from fanfold_shared.store.work.shards import Claim
 _RUNS_REMEMBERED = 32
 _NO_WINDOW = (
     "Job {job!r} reads ctx.window, and this run has none: a window is the time between two slots "
-    "of a Cron or Every schedule. Name the slot to run, with --slot or slot=."
+    "of a Cron or Every schedule. Start a new run with --slot or slot=; a retry cannot help."
 )
 _READ_TOO_SOON = (
     "Job {job!r} reads ctx.window in a way that its code does not show, so this run listed its "

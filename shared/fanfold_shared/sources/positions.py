@@ -18,7 +18,7 @@ class Frame(NamedTuple):
 
     source: str
     columns: tuple[str, ...]
-    end: Any  # where the source ended when the run began, so that rows added later are left out
+    end: Any  # what stays fixed for the run, such as the highest key when it began
 
 
 class Step(NamedTuple):

@@ -97,7 +97,7 @@ class Level(ABC):
 
     @abstractmethod
     def fetch(self, after: Key, upto: Key, size: int, txn: BatchTransaction | None) -> Slice:
-        """Up to about `size` items, in whole units. Parents are read with no transaction."""
+        """Up to `size` items, or more to complete a group. Parents are read with no transaction."""
 
     @abstractmethod
     def fetch_one(self, key: Key) -> Slice:

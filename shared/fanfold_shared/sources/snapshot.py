@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 from sqlalchemy import Connection
 
-# Given the names of key columns, tries the handler's INSERT and returns the keys of its rows.
-TryInsert = Callable[[Sequence[str]], list[Any]]
+# Given the names of key columns, returns the keys of the rows that a statement would write.
+KeysOf = Callable[[Sequence[str]], list[Any]]
 Comparison = Callable[[Connection], bool]
 # Whether all are true on another connection, which sees nothing of the batch's writes.
 HoldOutside = Callable[[Sequence[Comparison]], bool]
@@ -59,13 +59,16 @@ class Snapshot(Protocol):
     ) -> None:
         """Refuse a batch that has given its rows other keys."""
 
+    def check_update(self, tables: Set[str], assigned: Set[str], keys_of_rows: KeysOf) -> None:
+        """Refuse an UPDATE that would move other rows than these along the walk."""
+
     def check_insert(
         self,
         count: int,
         connection: Connection,
         tables: Set[str],
         columns: Set[str] | None,
-        attempt: TryInsert,
+        keys_of_rows: KeysOf,
     ) -> None:
         """Refuse an INSERT, which gives these columns, whose rows the run would meet."""
 

@@ -29,7 +29,7 @@ from fanfold_shared.model.errors import ClaimLost, UsageError
 from fanfold_workers.sql import statements
 from fanfold_workers.sql.guard import Guard
 from fanfold_workers.sql.statements import Statement
-from fanfold_workers.unit_of_work import Write
+from fanfold_workers.unit_of_work import Conflict, Write
 
 NO_ROWS = select(null()).where(false())
 _POSTGRES_SETTINGS = ("session_authorization", "role", "search_path")  # in the order to restore
@@ -64,12 +64,12 @@ def writes_no_rows(statement: Any, parameters: Any) -> bool:
 
 
 class BatchConnection(Connection):
-    def __init__(self, engine: Engine, guard: Guard, tally: Tally) -> None:
+    def __init__(self, engine: Engine, tally: Tally) -> None:
         self.has_begun = self.is_revoked = self.may_commit = False
-        self.is_handlers = False  # whether statements are now the handler's, and not Fanfold's
+        self.guard: Guard | None = None  # while statements are the handler's, and not Fanfold's
         self.undone_by: BaseException | None = None  # an error at which everything was rolled back
         self.before_savepoint: Callable[[], object] = lambda: None
-        self._guard, self._tally = guard, tally
+        self._tally = tally
         self._own_settings: Any = None  # as they were before the handler's first SET or USE
         self._has_lasting_settings = self._has_savepoints = self._has_marker = False
         self._executing = threading.RLock()  # for a handler's own threads
@@ -100,7 +100,7 @@ class BatchConnection(Connection):
         raise _refusal("Closing ctx.db")
 
     def begin_nested(self) -> NestedTransaction:
-        if self.is_handlers:
+        if self.guard:
             self.before_savepoint()
         return super().begin_nested()
 
@@ -127,22 +127,22 @@ class BatchConnection(Connection):
     def connection(self) -> PoolProxiedConnection:
         """What a handler runs on the driver's own connection, such as COPY, cannot be seen."""
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if self.is_handlers and not caller.startswith(("sqlalchemy.", "fanfold_")):
+        if (guard := self.guard) and not caller.startswith(("sqlalchemy.", "fanfold_")):
             with self.own_statements():
                 self._set_marker()
-                self._guard.note_unseen_sql()
+                guard.note_unseen_sql()
         return super().connection
 
     @contextmanager
     def own_statements(self) -> Iterator[None]:
         with self._executing:
-            was_handlers, self.is_handlers = self.is_handlers, False
+            guard, self.guard = self.guard, None
             try:
                 yield
             finally:
-                self.is_handlers = was_handlers
+                self.guard = guard
 
-    def _before(self, statement: Statement, write: Write) -> str:
+    def _before(self, guard: Guard, statement: Statement, write: Write) -> str:
         if statement.ending:
             raise _refusal(f"{statement.ending} on {self.dialect.name}")
         if statement.is_setting and self._own_settings is None and self.dialect.name != "sqlite":
@@ -150,15 +150,15 @@ class BatchConnection(Connection):
         self._has_lasting_settings |= statement.outlasts_transaction
         if statement.is_call:
             self._set_marker()
-        return self._guard.before(self, statement, write)
+        return guard.before(self, statement, write)
 
-    def _after(self, statement: Statement, write: Write, context: Any) -> None:
+    def _after(self, guard: Guard, statement: Statement, write: Write, context: Any) -> None:
         if statement.savepoint:
             self._has_savepoints = True
             self._tally.save(statement.savepoint)
         elif statement.rolls_back_to:
             self._tally.restore(statement.rolls_back_to)
-        self._guard.after(self, statement, write, context)
+        guard.after(self, statement, write, context)
 
     def _set_marker(self) -> None:
         """A commit that cannot be refused, as in a procedure, shows by ending this savepoint."""
@@ -171,7 +171,7 @@ class BatchConnection(Connection):
 
     def take_back(self) -> None:
         """Undo a handler's role and schema, so that the checkpoint finds Fanfold's tables."""
-        self.is_handlers = False
+        self.guard = None
         self._execution_options = self.engine.get_execution_options()
         if self._has_marker:
             self._check_marker()
@@ -213,7 +213,7 @@ class BatchConnection(Connection):
     def give_back(self) -> None:
         """Roll back whatever is not committed. No next user inherits a handler's settings."""
         with self._executing:
-            self.is_handlers = False
+            self.guard = None
             if self._has_lasting_settings and not self.invalidated:
                 self.detach()
             super().close()
@@ -233,9 +233,9 @@ def _parse(
 def _before_statement(
     connection: BatchConnection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool
 ) -> tuple[str, Any]:
-    if connection.is_handlers:
+    if guard := connection.guard:
         with connection.own_statements():
-            sql = connection._before(*_parse(connection, sql, parameters, context))
+            sql = connection._before(guard, *_parse(connection, sql, parameters, context))
     return sql, parameters
 
 
@@ -243,9 +243,9 @@ def _before_statement(
 def _after_statement(
     connection: BatchConnection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool
 ) -> None:
-    if connection.is_handlers and context:
+    if (guard := connection.guard) and context:
         with connection.own_statements():
-            connection._after(*_parse(connection, sql, parameters, context), context)
+            connection._after(guard, *_parse(connection, sql, parameters, context), context)
 
 
 @event.listens_for(BatchConnection, "commit")
@@ -263,8 +263,8 @@ def _note_rollback(context: ExceptionContext) -> None:
     if isinstance(connection, BatchConnection) and not connection.undone_by:
         if context.is_disconnect or connection.invalidated:
             is_undone = True
-        elif isinstance(context.original_exception, UsageError):
-            is_undone = True  # a refusal, which must not be swallowed either
+        elif isinstance(context.original_exception, UsageError | Conflict):
+            is_undone = True  # these must not be swallowed either
         elif context.dialect.name == "sqlite":
             is_undone = not connection.connection.in_transaction and connection.has_begun
         else:

@@ -23,10 +23,10 @@ class Effect(NamedTuple):
 class Effects:
     """Asks the database about each name once. A run has one, so a new run sees a new trigger."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Effects | None" = None) -> None:
         self._behind: dict[tuple[object, str], list[Indirection]] = {}
         # The tables of each statement whose answer cannot be compared, if a batch then changed one.
-        self.rewritten: set[frozenset[str]] = set()
+        self.rewritten: set[frozenset[str]] = earlier.rewritten if earlier else set()
         self.slowest_seconds = 0.0  # of any statement: how long one that is repeated may need
 
     def of(self, statement: Statement, connection: Connection) -> Effect:
@@ -53,8 +53,10 @@ class Effects:
                 followed.add(behind)
         return Effect(frozenset(changes), frozenset(assigns), is_repeatable)
 
-    def tables_behind(self, read: Statement, connection: Connection) -> frozenset[str]:
+    def tables_behind(self, read: Statement, connection: Connection | None) -> frozenset[str]:
         """The names in a statement, with those in the views and functions that it reads."""
+        if connection is None:
+            return read.names
         names = set(new := read.names)
         while views := [each for each in self._look_up(new, read, connection) if _has_query(each)]:
             inner = [statements.parse(each.sql or "", connection.dialect.name) for each in views]

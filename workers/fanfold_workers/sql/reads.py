@@ -1,108 +1,209 @@
-"""Records what a handler's own queries gave, and repeats them on another connection."""
+"""Keeps track of a handler's own queries, for the guard to repeat them.
 
-from collections.abc import Sequence
-from concurrent.futures import wait
-from dataclasses import dataclass, replace
+Some answers cannot be compared: that of INSERT ... SELECT, or one with the time in it. The first
+batch that goes on to change such a statement's tables is done again. From then on, the rows behind
+the statement are read and compared in its place.
+"""
+
+import time
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
 from fanfold_shared.db.database import Database
-from fanfold_shared.runtime.loop import in_background
-from fanfold_shared.sources.snapshot import Comparison, fingerprints
+from fanfold_shared.db.faults import is_transient
+from fanfold_shared.db.sessions import is_pooled
+from fanfold_shared.sources.snapshot import Comparison
+from fanfold_workers.sql import comparing, statements
+from fanfold_workers.sql.comparing import Read, RecordingCursor
+from fanfold_workers.sql.effects import Effects
+from fanfold_workers.sql.savepoints import Savepoints
 from fanfold_workers.sql.statements import Statement
+from fanfold_workers.sql.writes import Writes, meet
+from fanfold_workers.unit_of_work import Locks, Write
 
-# The other connection can be waiting for this batch itself: behind a migration that waits for the
-# batch's locks, or in a PgBouncer whose connections are all held by batches.
-_PATIENCE_SECONDS = 2.0
-_PATIENCE_FACTOR = 4  # times as long as the reads took at first
-_ROWS_A_FETCH = 10_000
-
-
-@dataclass
-class Read:
-    """One query. It keeps a sum of its rows' fingerprints, so any number of rows will fit."""
-
-    statement: Statement
-    sql: str
-    parameters: Any
-    settings: Sequence[tuple[str, Any]]  # the SET and USE statements that came before it
-    changes_before: int  # how many of the batch's changes
-    seconds: float = 0.0
-    rows: int = 0
-    total: int = 0
-    is_whole: bool = False  # the handler has seen that no more rows follow
-    is_locked: bool = False
-    is_recorded: bool = True
-
-    def add(self, rows: Sequence[Any]) -> None:
-        self.rows += len(rows)
-        self.total += sum(fingerprints(rows))
-
-    def take_from(self, connection: Connection, most: int | None = None) -> bool:
-        """Run it on this connection, and record the answer as if the handler had got that."""
-        self.rows = self.total = 0
-        for sql, parameters in self.settings:
-            connection.exec_driver_sql(sql, parameters)
-        streams = {"stream_results": connection.dialect.name != "postgresql"}
-        with connection.exec_driver_sql(self.sql, self.parameters, streams) as result:
-            for some in result.partitions(_ROWS_A_FETCH):
-                rows = list(map(tuple, some))
-                self.add(rows if most is None else rows[: most - self.rows])
-        if self.settings and connection.dialect.name != "postgresql":
-            connection.detach()  # where a rollback does not undo them
-        return True
-
-    def gives_the_same(self, connection: Connection) -> bool:
-        now = replace(self)
-        now.take_from(connection, None if self.is_whole else self.rows)
-        return (now.rows, now.total) == (self.rows, self.total)
-
-    def lock(self, connection: Connection, for_update: str) -> bool:
-        """Repeat it on the batch's own connection, and say if it gives the same."""
-        self.is_locked = True
-        return replace(self, sql=self.sql + for_update, settings=()).gives_the_same(connection)
+# A plain job may make millions. Past this count, a change to a table that was read is a conflict.
+_MOST_READS = 100_000
 
 
-class RecordingCursor:
-    """Stands in for the driver's cursor, so that only rows which the handler gets are recorded."""
+class Reads:
+    def __init__(
+        self,
+        database: Database,
+        effects: Effects,
+        writes: Writes,
+        savepoints: Savepoints,
+        locks: Locks | None,
+    ) -> None:
+        self._database = database
+        self._effects = effects
+        self._writes = writes
+        self._savepoints = savepoints
+        self._locks = locks
+        self._reads: list[Read] = []
+        self._running: Read | None = None  # the one whose answer is about to arrive
+        self._overflow: set[str] = set()  # the names in queries past _MOST_READS
+        self._incomparable: set[frozenset[str]] = set()  # the tables of each such statement
+        self._settings: tuple[tuple[str, Any], ...] = ()
+        self._began = 0.0
+        # On PostgreSQL this one lets others insert rows that refer to the locked ones.
+        self._for_update = "\nFOR NO KEY UPDATE" if database.is_postgres else "\nFOR UPDATE"
 
-    def __init__(self, cursor: Any, read: Read) -> None:
-        self._cursor, self._read = cursor, read
+    def __bool__(self) -> bool:
+        return bool(self._reads)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cursor, name)
-
-    def fetchone(self) -> Any:
-        return next(iter(self.fetchmany(1)), None)
-
-    def fetchmany(self, *size: int) -> Sequence[Any]:
-        rows: Sequence[Any] = self._cursor.fetchmany(*size)
-        self._read.add(rows)
-        self._read.is_whole = not rows
-        return rows
-
-    def fetchall(self) -> Sequence[Any]:
-        rows: Sequence[Any] = self._cursor.fetchall()
-        self._read.add(rows)
-        self._read.is_whole = True
-        return rows
-
-
-def summed(sql: str, database: Database) -> str:
-    """PostgreSQL can fingerprint rows by itself, which saves sending them."""
-    if not database.is_postgres:
+    def before(self, connection: Connection, statement: Statement, write: Write) -> str:
+        """Returns the SQL to run, which may have been made to lock."""
+        self._running, sql = None, write.sql
+        # On SQLite the batch has held the one write lock since before its first statement.
+        if self._database.is_sqlite:
+            return sql
+        if self._can_lock(statement, connection):
+            sql += self._for_update
+            if self._savepoints.is_inside:
+                self._running = self._as_read(statement, write)
+                self._savepoints.note_lock(partial(self._running.lock, for_update=self._for_update))
+        elif statement.is_read or statement.is_copy:
+            self._record(connection, statement, write)
+        elif unlocked := statements.without_partial_lock(statement, sql):
+            self._record(connection, statement, write._replace(sql=unlocked))
+        self._began = time.monotonic()
         return sql
-    return f"SELECT count(*), sum(hashtextextended(behind::text, 0)) FROM ({sql}\n) AS behind"
 
+    def after(self, statement: Statement, write: Write, context: Any) -> None:
+        if self._database.is_sqlite:
+            return
+        if statement.is_setting:
+            self._settings = (*self._settings[-100:], (write.sql, write.parameter_sets[0]))
+        seconds = time.monotonic() - self._began
+        self._effects.slowest_seconds = max(self._effects.slowest_seconds, seconds)
+        if read := self._running:
+            read.seconds = seconds
+            context.cursor = RecordingCursor(context.cursor, read)
 
-def hold_outside(database: Database, comparisons: Sequence[Comparison], seconds: float) -> bool:
-    """Whether all are true for another connection. One that fails or has no answer is not."""
+    def _can_lock(self, statement: Statement, connection: Connection) -> bool:
+        """Rows of a table that the batch is known to change are simply locked as they are read."""
+        tables = self._writes.changed | (self._locks.tables if self._locks else set())
+        if not (statement.is_plain_read and statement.names & tables):
+            return False
+        if statement.names & self._savepoints.written:
+            return False  # a rollback would release the lock, and change the answer too
+        return self._effects.tables_behind(statement, connection) == statement.names
 
-    def compare() -> bool:
-        with database.connect() as connection:
-            return all(each(connection) for each in comparisons)
+    def _as_read(self, statement: Statement, write: Write) -> Read:
+        parameters = write.parameter_sets[0]
+        return Read(statement, write.sql, parameters, self._settings, self._writes.count)
 
-    answer = in_background(compare, "guard")
-    wait([answer], _PATIENCE_SECONDS + _PATIENCE_FACTOR * seconds)
-    return answer.done() and not answer.exception() and answer.result()
+    def _record(self, connection: Connection, statement: Statement, write: Write) -> None:
+        """Nothing can be looked up afterwards: on MySQL that would discard a streamed answer."""
+        writes, effects = self._writes, self._effects
+        if len(self._reads) >= _MOST_READS:
+            self._overflow |= statement.names
+            return
+        if not statement.sources and (
+            statement.is_copy or effects.tables_behind(statement, connection) == statement.names
+        ):
+            return  # it reads no table, not even through a function
+        read = self._as_read(statement, write)
+        if (
+            statement.is_copy
+            or statement.is_volatile
+            or statement.sources & writes.private
+            or not effects.of(statement, connection).is_repeatable
+        ):
+            self._reads += self._in_place_of(read, connection, write)
+            return
+        self._reads.append(read)
+        if statement.names & (writes.changed | writes.inserted if self._locks else writes.changed):
+            # Its answer has the batch's own writes in it, which the other connection cannot see.
+            # That one reads first, so that a change between the two shows as a difference.
+            self._record_outside(read)
+        else:
+            self._running = read
+
+    def _in_place_of(self, read: Read, connection: Connection, write: Write) -> list[Read]:
+        """The queries that stand for a statement whose own answer cannot be compared."""
+        dialect = connection.dialect.name
+        if not (tables := read.statement.sources - read.statement.functions):
+            return []
+        statement = read.statement._replace(names=tables, is_plain_read=False)
+        unknown = replace(read, statement=statement, is_recorded=False)
+        if tables not in self._effects.rewritten:
+            self._incomparable.add(tables)
+            return [unknown]
+        found = []
+        for parameters in write.parameter_sets:
+            for sql, given in statements.rows_behind(write.sql, parameters, dialect):
+                found.append(each := replace(unknown, sql=sql, parameters=given))
+                if not self._effects.of(statements.parse(sql, dialect), connection).is_repeatable:
+                    continue
+                if tables & self._writes.private or is_pooled(connection):
+                    self._lock_rows_of(each, connection)
+                if not each.is_locked:
+                    each.sql = comparing.summed(sql, self._database)
+                    self._record_outside(each)
+        return found or [unknown]
+
+    def _record_outside(self, read: Read) -> None:
+        began, read.is_whole = time.monotonic(), True
+        seconds = self._effects.slowest_seconds
+        read.is_recorded = comparing.hold_outside(self._database, [read.take_from], seconds)
+        read.seconds = time.monotonic() - began
+
+    def _lock_rows_of(self, read: Read, connection: Connection) -> None:
+        """PostgreSQL refuses to lock some, such as those of an outer join."""
+        sql = comparing.summed(read.sql + self._for_update, self._database)
+        locking = replace(read, sql=sql, settings=(), is_whole=True)
+        try:
+            with connection.begin_nested():
+                read.is_locked = locking.take_from(connection)
+            if not read.statement.sources & self._savepoints.written:
+                self._savepoints.note_lock(locking.gives_the_same)
+        except exc.DBAPIError as error:
+            if is_transient(error):
+                raise
+
+    # What the guard asks.
+
+    def needs_another_try(self, changing: Set[str]) -> bool:
+        """Whether a change to these tables follows a statement that cannot be compared."""
+        tables = {each for each in self._incomparable if each & (changing - self._writes.private)}
+        self._effects.rewritten |= tables
+        return bool(tables)
+
+    def locks_on(self, tables: Set[str]) -> list[Comparison]:
+        """Each repeats a query with FOR UPDATE, on the batch's own connection."""
+        return [
+            partial(read.lock, for_update=self._for_update)
+            for read in self._reads
+            if read.statement.is_plain_read and read.statement.names & tables
+            if read.settings == self._settings and not read.is_locked
+        ]
+
+    def naming(self, tables: Set[str]) -> list[Read]:
+        return [read for read in self._reads if read.statement.names & tables]
+
+    def overwritten(self, connection: Connection | None) -> list[Read]:
+        """The queries whose tables the batch went on to change."""
+
+        def is_overwritten(read: Read) -> bool:
+            if read.is_locked or not (later := self._writes.changed_since(read.changes_before)):
+                return False
+            if read.is_recorded and read.statement.sources & self._writes.private:
+                return False  # the batch has since taken a table of it whole
+            return meet(self._effects.tables_behind(read.statement, connection), later)
+
+        return list(filter(is_overwritten, self._reads))
+
+    def are_the_same(self, reads: list[Read], others: Sequence[Comparison], seconds: float) -> bool:
+        """Repeat these and the other comparisons, which took `seconds`, on another connection."""
+        if unknown := {read.statement.names for read in reads if not read.is_recorded}:
+            self._effects.rewritten |= unknown
+        if unknown or self._overflow & self._writes.changed:
+            return False
+        comparisons = [*others, *(read.gives_the_same for read in reads)]
+        seconds += sum(read.seconds for read in reads)
+        return not comparisons or comparing.hold_outside(self._database, comparisons, seconds)

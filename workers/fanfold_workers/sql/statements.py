@@ -118,7 +118,7 @@ def ending_of(statement: str, dialect: str) -> str | None:
     return found[1].upper() if found else None
 
 
-def as_locking_read(sql: str, dialect: str) -> tuple[str, int] | None:
+def as_locking_read(sql: str, dialect: str, columns: str) -> tuple[str, int] | None:
     """The SELECT that locks the rows which an UPDATE or DELETE of one table would change.
 
     The number says how many of the statement's first parameters it leaves out.
@@ -137,7 +137,8 @@ def as_locking_read(sql: str, dialect: str) -> tuple[str, int] | None:
     table = sql[outer[1 + is_delete].start : start_of("set", "where", "returning")]
     where, end = start_of("where", "order", "limit", "returning"), start_of("returning")
     left_out = sum(token.text in ("%s", "?") for token in tokens if token.start < where)
-    return f"SELECT * FROM {table} {sql[where:end]}\nFOR UPDATE", left_out
+    lock = "" if dialect == "sqlite" else "\nFOR UPDATE"
+    return f"SELECT {columns} FROM {table} {sql[where:end]}{lock}", left_out
 
 
 def rows_behind(sql: str, parameters: Any, dialect: str) -> list[tuple[str, Any]]:

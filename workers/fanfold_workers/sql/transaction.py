@@ -16,6 +16,7 @@ from fanfold_workers.batch import BatchControl
 from fanfold_workers.sql.connection import BatchConnection, RolledBack
 from fanfold_workers.sql.effects import Effects
 from fanfold_workers.sql.guard import Guard
+from fanfold_workers.sql.writes import Writes
 from fanfold_workers.unit_of_work import Locks
 
 if TYPE_CHECKING:
@@ -33,7 +34,9 @@ class SqlAlchemyTransaction:
         self._databases = databases
         self._writes_to = writes_to
         self._locks = locks
-        self._guard = Guard(databases, effects, locks)
+        self._effects = effects
+        self._writes = Writes()
+        self._guard: Guard | None = None
         self._database: Database | None = None
         self._connection: BatchConnection | None = None
         self._severed: BatchConnection | None = None
@@ -55,7 +58,7 @@ class SqlAlchemyTransaction:
 
     @property
     def has_changed_parents(self) -> bool:
-        return self._guard.has_changed_parents
+        return bool(self._guard and self._guard.has_changed_parents)
 
     def target_of(self, db: str | None) -> str | None:
         return self._writes_to or db
@@ -80,16 +83,14 @@ class SqlAlchemyTransaction:
     def _open(self, database: Database) -> None:
         database.queue_for_batch()
         try:
-            connection = database.connect_as(
-                lambda engine: BatchConnection(engine, self._guard, self.tally)
-            )
+            connection = database.connect_as(lambda engine: BatchConnection(engine, self.tally))
         except BaseException:
             database.done_with_batch()
             raise
         self._database, self._connection = database, connection
         self._transaction = connection.begin()
         database.lock_to_write(connection)
-        connection.has_begun, connection.is_handlers = True, self._is_handling
+        connection.has_begun, connection.guard = True, self._guard if self._is_handling else None
         if self._is_over:
             self.close()
 
@@ -102,15 +103,19 @@ class SqlAlchemyTransaction:
 
     def lock_first(self) -> None:
         if self._locks and self._locks.writes:
-            self._guard.lock_first(self.connection_on(self._locks.db))
+            connection = self.connection_on(self._locks.db)
+            if connection.dialect.name != "sqlite":  # where beginning has locked everything
+                self._writes.lock_first(connection, self._locks.writes)
 
     def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
-        self._guard.watch(batch, db, read_seconds, is_open=self.is_open)
+        known = self._effects, self._writes, self._locks
+        self._guard = Guard(self._databases, db, batch, *known, read_seconds, self.is_open)
         self._is_handling = True
         if self._connection:
-            self._connection.is_handlers = True
+            self._connection.guard = self._guard
 
     def finish_handling(self) -> None:
+        assert self._guard
         self._check_not_undone()
         if self._transaction and not self._transaction.is_active:
             raise RolledBack
@@ -124,8 +129,8 @@ class SqlAlchemyTransaction:
 
     def explain_failure(self, error: Exception) -> None:
         self._check_not_undone()  # the handler may have wrapped that error
-        if self._connection and self.classify(error) in ("refusal", "other"):
-            self._connection.is_handlers = False
+        if self._guard and self._connection and self.classify(error) in ("refusal", "other"):
+            self._connection.guard = None
             self._guard.check(None)
 
     def _check_not_undone(self) -> None:
@@ -168,7 +173,7 @@ class SqlAlchemyTransaction:
             connection, self._connection = self._connection, None
             self._is_over = True
         if connection:
-            connection.is_revoked, connection.is_handlers = True, False
+            connection.is_revoked, connection.guard = True, None
         return connection
 
     def _give_place_back(self) -> None:

@@ -16,8 +16,8 @@ from fanfold_shared.sources.positions import Frame
 from fanfold_shared.sources.snapshot import (
     Comparison,
     HoldOutside,
+    KeysOf,
     Snapshot,
-    TryInsert,
     fingerprints,
 )
 from fanfold_shared.sources.sql import parent_links, selects
@@ -175,11 +175,20 @@ class RowsSnapshot:
         if moving := [name for name in at_risk if name not in layout.unique]:
             query = self._filtered(layout.bare).where(self._matching(count))
             if not self._keys_of(query, columns, connection) <= self._read_keys(count, columns):
-                raise UsageError(
-                    f"The handler changed {', '.join(moving)}, by which its source is walked, so "
-                    "the run would meet those rows again. Take it out of by= or keep_together=, "
-                    "and start a new run. The work is spread as evenly without by=."
-                )
+                raise _moves_rows(moving)
+
+    def check_update(self, tables: Set[str], assigned: Set[str], keys_of_rows: KeysOf) -> None:
+        layout, unique = self.layout, self._keys(self.layout.unique)
+        walked = self._keys([name for name in self.frame.columns if name not in layout.unique])
+        moving = [key.name for key in walked if key.stored.name.lower() in assigned]
+        # A statement that also sets the unique key writes a whole row back. `check_keys` sees it.
+        is_whole_row = all(key.stored.name.lower() in assigned for key in unique)
+        if not moving or is_whole_row or set(map(_table_of, walked + unique)) != tables:
+            return
+        changing = keys_of_rows([key.stored.name for key in unique])
+        own = self._read_keys(len(self.rows), layout.unique)
+        if any(tuple(map(canonical, key)) not in own for key in changing):
+            raise _moves_rows(moving)
 
     def check_filter(
         self, count: int, connection: sa.Connection, assigned: Set[str], outside: HoldOutside
@@ -213,7 +222,7 @@ class RowsSnapshot:
         connection: sa.Connection,
         tables: Set[str],
         columns: Set[str] | None,
-        attempt: TryInsert,
+        keys_of_rows: KeysOf,
     ) -> None:
         layout = self.layout
         capped = layout.key(layout.unique[0])
@@ -224,7 +233,7 @@ class RowsSnapshot:
             is_numbered = capped.reflected.autoincrement is True and capped.column.table is table
             if is_numbered and columns is not None and capped.stored.name.lower() not in columns:
                 continue  # the database numbers the new rows, past the source's end
-            if self._would_meet(count, self._keys(names), connection, attempt):
+            if self._would_meet(count, self._keys(names), connection, keys_of_rows):
                 raise UsageError(
                     f"The handler inserts rows into {_table_of(capped)} that are in its own "
                     "source, so the run would meet them too. Leave them out with where=, as in "
@@ -232,13 +241,13 @@ class RowsSnapshot:
                 )
 
     def _would_meet(
-        self, count: int, own_key: list[KeyColumn], connection: sa.Connection, attempt: TryInsert
+        self, count: int, own_key: list[KeyColumn], connection: sa.Connection, keys_of_rows: KeysOf
     ) -> bool:
         layout, unit = self.layout, self.frame.columns[: self.unit_length or None]
         if not connection.dialect.insert_returning:
             return True
         with connection.begin_nested() as savepoint:
-            written = attempt([key.stored.name for key in own_key])
+            written = keys_of_rows([key.stored.name for key in own_key])
             if not written:
                 savepoint.rollback()
                 return False
@@ -306,6 +315,14 @@ class RowsSnapshot:
     ) -> set[tuple[Any, ...]]:
         found = connection.execute(rows.add_columns(*readers(self._keys(names))))
         return {tuple(map(canonical, row[1:])) for row in found}
+
+
+def _moves_rows(columns: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The handler changed {', '.join(columns)}, by which its source is walked, so the run "
+        "would meet those rows again. Take it out of by= or keep_together=, and start a new run. "
+        "The work is spread as evenly without by=."
+    )
 
 
 def _is_random(key: Any) -> bool:

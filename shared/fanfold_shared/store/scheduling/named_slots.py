@@ -40,19 +40,26 @@ def find(
             lambda: stand_ins.find(store, job, head, schedule, inside).get(inside[0]),
         )
     if not isinstance(given, datetime):
+        cure = _nearest(schedule, first, zone)
+        if inside or isinstance(schedule, Every):
+            cure = "Give slot= a time too, or use a backfill."
         raise UsageError(
             f"Job {job.name!r} has {'several slots' if inside else 'no slot'} on {given}: it "
-            f"fires {job_schedule.in_words(head)}. Give slot= a time too, or use a backfill."
+            f"fires {job_schedule.in_words(head)}. {cure}"
         )
     # A fixed rate has no times of its own. A rerun may be of an earlier schedule's slot.
     if isinstance(schedule, Every) or (rerun and _has_run(store, job, given)):
         return NamedSlot(_period(schedule, given), zone)
-    around = slots.slot_before(schedule, given), next(slots.slots_after(schedule, given), None)
-    nearest = " and ".join(slot.astimezone(zone).isoformat() for slot in around if slot)
     raise UsageError(
         f"{given.astimezone(zone).isoformat()} is not a slot of job {job.name!r}, which fires "
-        f"{job_schedule.in_words(head)}. The nearest: {nearest or 'none'}."
+        f"{job_schedule.in_words(head)}. {_nearest(schedule, given, zone)}"
     )
+
+
+def _nearest(schedule: Timetable, moment: datetime, zone: tzinfo) -> str:
+    around = slots.slot_before(schedule, moment), next(slots.slots_after(schedule, moment), None)
+    nearest = " and ".join(slot.astimezone(zone).isoformat() for slot in around if slot)
+    return f"The nearest: {nearest or 'none'}."
 
 
 def _period(schedule: Timetable, slot: datetime) -> Span:

@@ -101,8 +101,10 @@ def retry(store: Store, run_id: int) -> None:
     """Open again the shards that failed or were cancelled, and no others."""
     with _locked(store, run_id) as (change, job, run):
         if run.state not in ("failed", "cancelled"):
+            cure = "" if run.state in FINAL else " To go on with it, use `fanfold resume`."
             raise UsageError(
                 f"Only a failed or cancelled run can be retried, and run {run_id} is {run.state}."
+                + cure
             )
         if run.pruned_at:
             raise UsageError(f"Run {run_id} is too old to retry: its progress has been cleaned up.")
