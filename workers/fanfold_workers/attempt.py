@@ -283,8 +283,11 @@ class Attempt:
         self.batch.cut_short()
         return self._failed(error)
 
-    def sample_pace(self) -> None:
-        """Measure the rows just behind the cursor. A batch's average would hide a slow cluster."""
+    def sample_pace(self, usual: float) -> None:
+        """Measure the rows just behind the cursor. A batch's average would hide a slow cluster.
+
+        `usual` is the time for a row in the run's latest batch.
+        """
         batch, busy = self.batch, self.busy_for()
         if not batch or self.stage != "handling":
             return
@@ -297,8 +300,11 @@ class Attempt:
         then, taken_then = self._sample or (max(busy - (time.monotonic() - began), 0), 1)
         if busy - then < 0.95 * SAMPLE_SECONDS:
             return
-        if taken == taken_then:  # the row in hand is slow, and at a guess half done
-            self.row_seconds = max(self.row_seconds or 0, 2 * (busy - then))
+        if taken == taken_then:
+            # The row in hand is slow: as slow as the others, or else at a guess half done.
+            so_far = busy - then
+            likely = max(so_far, usual) if 2 * usual > so_far else 2 * so_far
+            self.row_seconds = max(self.row_seconds or 0, likely)
         else:
             self.row_seconds, self._sample = (busy - then) / (taken - taken_then), (busy, taken)
 

@@ -312,7 +312,8 @@ class ShardLoop:
             return 0
         if self._split_request or self._split or (self._throttle and self._throttle.is_limiting):
             return 0
-        attempt.sample_pace()
+        cost = self._estimates.cost
+        attempt.sample_pace(cost.per_row if cost.latest else 0)
         rows = splitting.spare_rows(self.claim, attempt.batch, self._has_split)
         return sizing.threads_worth_filling(rows, self.row_seconds, round_trip)
 

@@ -76,7 +76,7 @@ class Cost(NamedTuple):
         """A run tends to end on its slowest rows, which say little about the next one's first."""
         largest = self.largest
         latest = self.latest and self.latest._replace(rows=max(self.latest.rows, largest))
-        return self._replace(per_row=BATCH_SECONDS / largest, latest=latest)
+        return self._replace(per_row=min(self.per_row, BATCH_SECONDS / largest), latest=latest)
 
 
 def batch_rows(cost: Cost, shard_rows: int, timeout: float | None = None) -> int:
