@@ -1,17 +1,20 @@
 """Which tables a statement really reaches, through views, triggers, cascades and functions."""
 
+import re
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
 from sqlalchemy import Connection
 
 from fanfold_shared.db import indirection
+from fanfold_shared.db.answers import Answers
 from fanfold_shared.db.indirection import Indirection
 from fanfold_shared.model.errors import UsageError
 from fanfold_workers.sql import statements
 from fanfold_workers.sql.statements import Statement
 
 ANY_TABLE = "*"  # among the changed tables, after SQL whose effect cannot be read
+_NO_NAME = re.compile(r"[\d\W]+|%\(.*\)s")
 
 
 class Effect(NamedTuple):
@@ -21,10 +24,10 @@ class Effect(NamedTuple):
 
 
 class Effects:
-    """Asks the database about each name once. A run has one, so a new run sees a new trigger."""
+    """Asks the database each question once. A run has one, so a new run sees a new trigger."""
 
     def __init__(self, earlier: "Effects | None" = None) -> None:
-        self._behind: dict[tuple[object, str], list[Indirection]] = {}
+        self._answers = Answers()
         # The tables of each statement whose answer cannot be compared, if a batch then changed one.
         self.rewritten: set[frozenset[str]] = earlier.rewritten if earlier else set()
         self.slowest_seconds = 0.0  # of any statement: how long one that is repeated may need
@@ -68,13 +71,13 @@ class Effects:
     def _look_up(
         self, names: Set[str], statement: Statement, connection: Connection
     ) -> set[Indirection]:
-        # No lock: its holder might wait for a PgBouncer that the other batches have filled.
-        engine = connection.engine
-        if unknown := {name for name in names if (engine, name) not in self._behind}:
-            found = indirection.look_up(connection, _as_spelt(unknown, statement.spellings))
-            for name in unknown:
-                self._behind[engine, name] = [each for each in found if each.name == name]
-        return {each for name in names for each in self._behind[engine, name]}
+        # Without numbers and placeholders, which can differ in each of a handler's statements.
+        words = frozenset(name for name in names if not _NO_NAME.fullmatch(name))
+
+        def ask() -> set[Indirection]:
+            return set(indirection.look_up(connection, _as_spelt(words, statement.spellings)))
+
+        return self._answers.once((connection.engine, words), ask) if words else set()
 
 
 def _as_spelt(names: Set[str], spellings: Iterable[str]) -> set[str]:

@@ -1,15 +1,16 @@
 """What the walks of one run learn about their tables, once, for all their parents."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from hashlib import sha256
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 
+from fanfold_shared.db.answers import Answers
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.contract import Surroundings
@@ -18,8 +19,6 @@ from fanfold_shared.sources.sql.columns import KeyColumn, canonical
 from fanfold_shared.sources.sql.layout import FactsOf, Layout
 from fanfold_shared.sources.sql.ordering import SMALL_TABLE
 from fanfold_shared.sources.sql.strides import Stride
-
-T = TypeVar("T")
 
 # Unknown or ambiguous names, bad syntax, wrong types and missing rights.
 _POSTGRES_MISTAKES = ("42501", "42601", "42702", "42703", "42803", "42804", "42883", "42P01")
@@ -38,16 +37,9 @@ class Tables:
 
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
-        self._learnt: dict[Hashable, Any] = {}
+        self.once = Answers().once
         self._strides: WeakKeyDictionary[Any, Stride] = WeakKeyDictionary()
         self._strides_lock = Lock()
-
-    def once(self, question: Hashable, answer: Callable[[], T]) -> T:
-        """The first answer stands. No thread waits for another, which may lack a connection."""
-        if question not in self._learnt:
-            self._learnt.setdefault(question, answer())
-        learnt: T = self._learnt[question]
-        return learnt
 
     @contextmanager
     def reading(self, db: str | None) -> Iterator[sa.Connection]:
