@@ -94,7 +94,7 @@ class Attempt:
         self._db = assignment.writes_to
         self._may_have_committed = self._saw_stopping = False
         self._began = time.monotonic()
-        self._read_seconds = 0.0
+        self.read_seconds = 0.0
         self._timing: Timing | None = None  # set when the handler is left
         self._sample: tuple[float, int] | None = None  # busy seconds, and the rows taken by then
         self._thread: int | None = None
@@ -121,7 +121,7 @@ class Attempt:
         page = self._assignment.walk.read(
             claim.progress.cursor, claim.upto, self.offer.rows, transaction
         )
-        self.stage, self._read_seconds = "preparing", self.busy_for()
+        self.stage, self.read_seconds = "preparing", self.busy_for()
         if not page.items:
             return self._pass_over(page)
         if booked is not None and len(page.items) > booked:
@@ -169,7 +169,7 @@ class Attempt:
         if self.offer.verdict:
             self.stage = "handling"
             raise self.offer.verdict
-        self.transaction.begin_handling(batch, self._db, self._read_seconds)
+        self.transaction.begin_handling(batch, self._db, self.read_seconds)
         ctx = self._context(batch)
         self.stage = "handling"
         try:
@@ -253,7 +253,7 @@ class Attempt:
                 return False
             sealed_at, seconds = self.batch.sealed_at, self.busy_for()
             sealed = time.monotonic() - sealed_at - self.transaction.waited() if sealed_at else 0
-            self._timing = Timing(self.batch.rows, seconds, self._read_seconds, max(sealed, 0))
+            self._timing = Timing(self.batch.rows, seconds, self.read_seconds, max(sealed, 0))
             self.stage = stage
             return True
 
@@ -266,7 +266,7 @@ class Attempt:
         return time.monotonic() - self._began - self.transaction.waited()
 
     def handling_for(self) -> float:
-        return self.busy_for() - self._read_seconds
+        return self.busy_for() - self.read_seconds
 
     @property
     def units(self) -> int:

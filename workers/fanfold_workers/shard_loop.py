@@ -315,7 +315,9 @@ class ShardLoop:
         cost = self._estimates.cost
         attempt.sample_pace(cost.per_row if cost.latest else 0)
         rows = splitting.spare_rows(self.claim, attempt.batch, self._has_split)
-        return sizing.threads_worth_filling(rows, self.row_seconds, round_trip)
+        return sizing.threads_worth_filling(
+            rows, self.row_seconds, round_trip, attempt.read_seconds
+        )
 
     def key_in_hand(self, attempt: Attempt) -> str | None:
         if not attempt.batch or self._is_one_call:

@@ -19,7 +19,7 @@ _WORTHWHILE = 8
 _SEALED_BATCHES_A_SHARD = 16
 
 _QUERIES_A_SPLIT = 10
-_MOVING_A_ROW_SECONDS = 40e-6
+_READS_A_SPLIT = 4  # its rows are counted, cut and read again, each about as slowly as at first
 _SECOND_WAVE_GROWTH = 4
 
 
@@ -112,18 +112,18 @@ class Ceiling(NamedTuple):
         return Ceiling(min(self.rows * 1.1 + 0.2, BATCH_ROWS))
 
 
-def threads_worth_filling(rows_left: int, row_seconds: float, round_trip: float) -> int:
+def threads_worth_filling(
+    rows_left: int, row_seconds: float, round_trip: float, read_seconds: float = 0
+) -> int:
     """How many idle threads a shard's remaining rows could keep busy for longer than it takes."""
     seconds_left = rows_left * row_seconds
-    # Rows in hand have to be cut and read again, which for quick ones outweighs a small gain.
-    moving = min(rows_left * _MOVING_A_ROW_SECONDS, 2 * BATCH_SECONDS)
-    cost = _split_seconds(round_trip) + moving
+    cost = _split_seconds(round_trip) + _READS_A_SPLIT * read_seconds
     return int(2 * seconds_left / cost) if seconds_left >= cost else 0
 
 
 def _split_seconds(round_trip: float) -> float:
     """From the moment a thread falls idle until it works on its piece."""
-    return max(4 * SAMPLE_SECONDS, _QUERIES_A_SPLIT * round_trip)
+    return 2 * SAMPLE_SECONDS + _QUERIES_A_SPLIT * round_trip
 
 
 def waves(
@@ -138,7 +138,7 @@ def waves(
     if rows_left <= threads and row_seconds >= split_seconds / 2:
         return [(1, rows_left)]  # a last few slow rows end most evenly one by one
     # The owner takes one too. Where some threads are idle, the others soon will be.
-    count = max(idle + 1, min(int(rows_left * row_seconds / (1.5 * split_seconds)), threads))
+    count = max(idle + 1, min(int(rows_left * row_seconds / (2 * split_seconds)), threads))
     even = math.ceil(rows_left / count)
     rows = max(int(BATCH_SECONDS / row_seconds), 1)
     if even < 2 * rows:
