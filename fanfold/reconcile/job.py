@@ -195,6 +195,8 @@ def _pause(age: float) -> float:
 class _Waiting(RetryAfter):
     """A `RetryAfter` with a reason, which shows in the run's status."""
 
+    rests_job = False  # it may be waiting for another shard
+
     def __init__(self, seconds: float, reason: str) -> None:
         super().__init__(seconds)
         self.args = (reason,)

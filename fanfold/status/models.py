@@ -44,6 +44,7 @@ class Reason(BaseModel):
         "backoff",
         "held",
         "rate",
+        "rest",
         "busy",
         "broker",
         "silent_node",

@@ -11,7 +11,9 @@ from fanfold_shared.store.reports import runs, shards
 
 STUCK_SECONDS = 10.0  # a batch that runs for longer is reported as a fault
 _MOST_OF_A_KIND = 3
-_ENDED_BY_THE_LEADER = {"schedule", "start_time", "backoff", "held", "silent_node", "open_writers"}
+_ENDED_BY_THE_LEADER = {
+    *("schedule", "start_time", "backoff", "held", "rest", "silent_node", "open_writers"),
+}
 
 NO_TICKER = Reason(
     code="no_ticker",
@@ -129,6 +131,14 @@ def _running(progress: Progress) -> Iterator[Reason]:
             message=f"Nearly every row fails, so it has held back for "
             f"{format_duration(fleet.now - run.held_since)}.{_last_error(troubles)}",
             cure="Mend what the handler depends on. The run probes, and goes on by itself.",
+        )
+    if run.rest_until > fleet.now:
+        yield Reason(
+            code="rest",
+            message=f"The job rests for {format_duration(run.rest_until - fleet.now)} more, "
+            "as RetryAfter asked.",
+            cure="Wait, or have the service raise its limit.",
+            is_fault=False,
         )
     waiting_on = {group.lane for group in progress.open}
     for lane in sorted(waiting_on):

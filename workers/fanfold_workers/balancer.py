@@ -106,6 +106,9 @@ class Balancer:
                 continue
             if run.revision != row.revision:
                 loop.ask_to_leave()  # which a long row may keep it from, so it may still split
+            if run.rest_seconds > 0 and row.kind == "work":
+                loop.ask_to_leave()
+                continue
             going.append(loop)
         self._ask_for_turns(going)
         self._fill_idle_threads(going, offers, runs)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model.error_text import report_of, summary_of
-from fanfold_shared.model.retry import Permanent, Retry
+from fanfold_shared.model.retry import Permanent, Retry, RetryAfter
 from fanfold_shared.runtime.consumer import about, leave, persistently, release
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.sources import BadParent, Piece, Position, Walk, describe
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.work import claiming, outages, settle, shards
+from fanfold_shared.store.work import claiming, outages, rests, settle, shards
 from fanfold_shared.store.work.shards import Child, Claim
 from fanfold_workers import failure
 from fanfold_workers.batch import BatchControl
@@ -46,6 +46,13 @@ def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None
         shards.close(change.connection, claim)
 
     leave(node, claim, write)
+
+
+def rest(node: Node, claim: Claim, error: RetryAfter) -> None:
+    """Give up the thread, and have the whole job wait as the handler asked."""
+    if error.seconds and error.rests_job and claim.row.kind == "work":
+        persistently(node, lambda: rests.begin(node.store, claim.row.job_id, error.seconds))
+    hand_back(node, claim, error.seconds, f"It waits, as {error}.")
 
 
 class Culprit(NamedTuple):

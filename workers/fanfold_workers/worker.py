@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from fanfold_shared.model import limits
-from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.errors import Postponed, UsageError
 from fanfold_shared.runtime.consumer import Consumer
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
@@ -51,6 +51,8 @@ class Worker:
             thread.dismiss()
 
     def _work(self, claim: Claim) -> Claim | None:
+        if claim.row.rest_seconds > 0 and claim.row.kind == "work":
+            raise Postponed(claim.row.rest_seconds, "It waits, as RetryAfter asked.")
         run, handler_thread = self._runs.open(claim), self._handler_threads[claim.owner.thread]
         loop = ShardLoop(self._node, run, self._estimates_for(run), handler_thread, claim)
         self.balancer.admit(loop)

@@ -33,7 +33,9 @@ class Permanent(Exception):
 
 
 class RetryAfter(Exception):
-    """Raised by a handler to be called again later, at no cost of an attempt."""
+    """Raised by a handler or a call to be tried again later, at no cost of an attempt."""
+
+    rests_job = True  # on every worker, and not only the shard that raised it
 
     def __init__(self, seconds: Duration) -> None:
         self.seconds = to_seconds(seconds, "RetryAfter's wait", allow_zero=True)

@@ -29,6 +29,7 @@ class JobRow(StoredSettings, RateBookings, Protocol):
     id: int
     namespace: str
     name: str
+    rest_until: float
     due_at: float | None
     follows: str | None
     followed: dict[str, Any] | None
@@ -83,6 +84,7 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     hook: ShardKind | None
     error: str | None
     probe_at: float | None
+    calls: dict[str, Any] | None
     done: int
     counters: Counters
     failed: int
@@ -104,6 +106,8 @@ class NamedRun(RunRow, Protocol):
 
 class RunWithSettings(NamedRun, StoredSettings, Protocol):
     """With those of its job."""
+
+    rest_until: float
 
 
 class WholeRun(RunWithSettings, Protocol):
@@ -156,6 +160,7 @@ class ClaimRow(_ShardFacts, _RunFacts, StoredSettings, Protocol):
 
     params: str
     run_origin: str
+    rest_seconds: float  # until its job's rest ends, and negative after that
     job: str
 
 

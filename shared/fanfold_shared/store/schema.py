@@ -97,6 +97,7 @@ jobs = Table(
     Column("definition", JSON, nullable=False),  # from the code of the process that started last
     Column("overrides", JSON, nullable=False),  # from operators; they outrank the definition
     *_rate_bookings(),
+    Column("rest_until", Double, nullable=False, server_default="0"),  # as `RetryAfter` asked
     Column("due_at", Double),  # when a ticker should next look at the schedule
     Column("follows", String(200)),  # the job that its schedule is After
     Column("followed", JSON(none_as_null=True)),  # the schedule that gave the next two
@@ -149,6 +150,7 @@ runs = Table(
     Column("error", LongText),  # why the run as a whole failed, or is about to
     Column("held_since", Double),  # nearly everything fails, so only probes go out
     Column("probe_at", Double),
+    Column("calls", JSON),  # the figures of `.map`, as model/call_figures.py has them
     _count("done"),  # these two cover the shards in state done
     Column("counters", ExactJson),
     _count("failed"),  # rows set aside in shards that retention has deleted

@@ -13,6 +13,7 @@ _WITH_JOB = select(
     jobs.c.name.label("job"),
     jobs.c.definition,
     jobs.c.overrides,
+    jobs.c.rest_until,
 ).join_from(runs, jobs, jobs.c.id == runs.c.job_id)
 
 

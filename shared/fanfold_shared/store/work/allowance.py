@@ -154,6 +154,8 @@ def refill(change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCo
 def _free_threads(
     change: Change, job: LockedJob, run: RunRow, unfinished: Sequence[ShardCount]
 ) -> float:
+    if job.row.rest_until > job.now:
+        return 0
     allowance = Allowance.of(job.settings, run)
     work = (group for group in unfinished if group.kind == "work" and group.state in ACTIVE)
     free = allowance.free_threads(

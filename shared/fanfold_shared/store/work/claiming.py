@@ -31,6 +31,7 @@ def _with_its_run(shard: FromClause) -> Select[*tuple[Any, ...]]:
             runs.c.origin.label("run_origin"),
             jobs.c.name.label("job"),
             *jobs.c["definition", "overrides"],
+            (jobs.c.rest_until - NOW).label("rest_seconds"),
         )
         .join_from(shard, runs, runs.c.id == shard.c.run_id)
         .join(jobs, jobs.c.id == runs.c.job_id)

@@ -190,7 +190,7 @@ def _set_next_visit(
     change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCount], roll_up: bool
 ) -> None:
     still_open = [count for count in counts if count.state in OPEN]
-    moments = (run.probe_at, *(count.next_due for count in still_open))
+    moments = (run.probe_at, job.row.rest_until, *(count.next_due for count in still_open))
     coming = [moment for moment in moments if moment and moment > job.now]
     only_queued = all(count.state == "queued" for count in still_open) and not run.home
     wake_at = min([job.now + (_QUEUED_SECONDS if only_queued else SETTLE_SECONDS), *coming])

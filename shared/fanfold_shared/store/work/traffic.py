@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Double, bindparam, func, select, update
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.states import RunState, ShardState
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.schema import runs, shards
+from fanfold_shared.store.schema import jobs, runs, shards
 from fanfold_shared.store.work.shards import IS_DUE
 
 _POLLED_PER_LANE = 1_000
@@ -34,6 +34,7 @@ _RUNS = select(
     .where(IS_DUE)
     .exists()
     .label("has_ready"),
+    select(jobs.c.rest_until - NOW).where(jobs.c.id == runs.c.job_id).label("rest_seconds"),
 ).where(runs.c.id.in_(bindparam("ids", expanding=True)))
 _IN_LANES = (
     select(shards.c.id, shards.c.lane)
@@ -70,6 +71,7 @@ class RunStatus(Protocol):
     has_error: bool
     state: RunState
     has_ready: bool  # work that could be queued now
+    rest_seconds: float  # until its job's rest ends, and negative after that
 
 
 class QueuedShard(Protocol):
