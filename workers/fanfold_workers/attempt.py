@@ -1,5 +1,6 @@
 """One try at one batch: read its rows, call the handler, and commit its writes with the progress.
 
+The batches of further small parents may follow it before the commit, as `shared_commits` allows.
 It runs on the handler's thread, with a copy of the claim, and returns an `Outcome`.
 """
 
@@ -23,6 +24,7 @@ from fanfold_shared.store.work.shards import Claim, Progress
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.context import Context
 from fanfold_workers.failure import Failure, Interrupted, Stage
+from fanfold_workers.shared_commits import PATIENCE_SECONDS, Handled
 from fanfold_workers.sizing import SAMPLE_SECONDS, Timing
 from fanfold_workers.sql.effects import Effects
 from fanfold_workers.sql.transaction import SqlAlchemyTransaction
@@ -64,6 +66,7 @@ class Offer(NamedTuple):
     booked: int | None = None  # under `rate=`, the most rows that the handler may get
     locks: Locks | None = None
     verdict: Exception | None = None  # to raise in place of calling the handler
+    commit_seconds: float = 0  # what the last commit took, or 0 if this one may not be shared
 
 
 class Outcome(NamedTuple):
@@ -82,6 +85,8 @@ class Attempt:
         self.offer = offer
         self.stage: Stage = "reading"
         self.batch: BatchControl | None = None
+        self.handled = Handled()
+        self.is_shared = False  # it has gone on past its first batch
         self.row_seconds: float | None = None  # of the last few rows, as last sampled
         self._databases = databases = assignment.node.deployment.databases
         self.transaction: UnitOfWork = SqlAlchemyTransaction(
@@ -93,7 +98,8 @@ class Attempt:
         self._receipt = receipt
         self._db = assignment.writes_to
         self._may_have_committed = self._saw_stopping = False
-        self._began = time.monotonic()
+        self._is_last_batch = self._has_let_go = False
+        self._began = time.monotonic()  # of the batch in hand, less earlier waits for a connection
         self.read_seconds = 0.0
         self._timing: Timing | None = None  # set when the handler is left
         self._sample: tuple[float, int] | None = None  # busy seconds, and the rows taken by then
@@ -129,10 +135,39 @@ class Attempt:
         self._db = transaction.target_of(page.db)
         if not self._hold_receipt():
             return Outcome(claim.progress, self._receipt)
-        rows = self._handle(page)
+        self.batch = BatchControl(page)
+        rows = self._handle(self.batch)
+        while rows == len(page.items) and (following := self._batch_after(page)):
+            page = following.page
+            rows = self._handle(following) if page.items else 0
+        began = time.monotonic()
         self._commit(page, rows)
+        timing = self.handled.timing._replace(commit_seconds=time.monotonic() - began)
         is_last = page.is_last and rows == len(page.items)
-        return Outcome(claim.progress, self._receipt, is_last, self._timing)
+        return Outcome(claim.progress, self._receipt, is_last, timing)
+
+    def _batch_after(self, page: Page) -> BatchControl | None:
+        """The next parent's, if it may share the commit. An empty one only moves the cursor."""
+        transaction, handled = self.transaction, self.handled
+        if not page.ends_parent or page.is_last or self._is_last_batch:
+            return None
+        room = handled.room(self.offer.rows, self.offer.commit_seconds)
+        if not (room and transaction.may_be_shared):
+            return None
+        began = time.monotonic() - transaction.waited()
+        self.stage, self.is_shared = "reading", True
+        transaction.end_batch()
+        page = self._assignment.walk.read_on(page, self._claim.upto, room, transaction)
+        batch = BatchControl(page, handled.timing.rows)
+        seconds = time.monotonic() - transaction.waited() - began
+        fits = len(page.items) <= room and transaction.admit(batch, self._db, seconds)
+        with self._leaving_handler:
+            self.stage = "committing"
+            if not fits or self._is_last_batch:
+                return None
+            self.batch = batch if page.items else None
+            self._began, self.read_seconds, self._timing, self._sample = began, seconds, None, None
+        return batch
 
     def _pass_over(self, page: Page) -> Outcome:
         """No handler is called, so the cursor moves in Fanfold's own database."""
@@ -163,9 +198,8 @@ class Attempt:
             return not was_open
         return True
 
-    def _handle(self, page: Page) -> int:
+    def _handle(self, batch: BatchControl) -> int:
         """Call the user's code, and return how many rows it did."""
-        self.batch = batch = BatchControl(page)
         if self.offer.verdict:
             self.stage = "handling"
             raise self.offer.verdict
@@ -192,6 +226,8 @@ class Attempt:
         rows = len(batch.for_handler)
         if not self._leave_handler("committing"):
             raise ClaimLost("the handler timed out")
+        assert self._timing
+        self.handled = self.handled.plus(self._timing)
         return rows
 
     def _context(self, batch: BatchControl) -> Context:
@@ -216,7 +252,7 @@ class Attempt:
         claim, transaction, before = self._claim, self.transaction, self._claim.progress
         progress = Progress(
             cursor=page.position(rows),
-            done=before.done + (rows if claim.row.kind == "work" else 0),
+            done=before.done + (self.handled.timing.rows if claim.row.kind == "work" else 0),
             counters=counters.total(before.counters, transaction.tally.counters),
             checkpoints=before.checkpoints + 1,
         )
@@ -233,12 +269,13 @@ class Attempt:
         claim.progress = progress
 
     def _failed(self, error: BaseException) -> Outcome:
-        fault = self.transaction.classify(error)
+        if self._has_let_go:
+            error = TimeoutError("A batch kept the locks of earlier parents for too long.")
+        fault = "lost_race" if self._has_let_go else self.transaction.classify(error)
         if fault == "transient" and not all(map(Database.answers, self._databases_in_use())):
             fault = "unreachable"
-        failure = Failure(
-            error, fault, self.stage, self.units, self.busy_for(), self._may_have_committed
-        )
+        how_far = self.stage, self.units, self.busy_for(), self._may_have_committed, self.is_shared
+        failure = Failure(error, fault, *how_far)
         return Outcome(self._claim.progress, self._receipt, failure=failure)
 
     def _databases_in_use(self) -> set[Database]:
@@ -271,7 +308,29 @@ class Attempt:
     @property
     def units(self) -> int:
         """How many rows or groups it has. If one was asked for, it cannot be made smaller."""
-        return min(self.batch.units, self.offer.rows) if self.batch else self.offer.rows
+        batch = self.batch
+        return min(batch.rows_before + batch.units, self.offer.rows) if batch else self.offer.rows
+
+    def rows_taken(self) -> int:
+        """The rows that the handler gets before the commit, even if it is cut short now."""
+        batch = self.batch
+        return batch.rows_before + batch.rows_taken() if batch else self.handled.timing.rows
+
+    def last_batch(self) -> BatchControl | None:
+        """Have it commit after the batch in hand, which is returned."""
+        with self._leaving_handler:
+            self._is_last_batch = True
+            return self.batch
+
+    def let_go_if_stuck(self) -> None:
+        """Roll back earlier parents' batches, if a later call keeps their locks for long."""
+        with self._leaving_handler:
+            seconds = time.monotonic() - self._began - self.transaction.waited()
+            has_earlier = self.stage == "reading" or bool(self.batch and self.batch.rows_before)
+            is_stuck = has_earlier and self.stage != "committing" and seconds > PATIENCE_SECONDS
+            if is_stuck and self.transaction.blocks_others:
+                self._is_last_batch = self._has_let_go = True
+                self.transaction.revoke()
 
     def revoke(self, timeout: float) -> Outcome | None:
         """Roll back a handler that has run out of time, unless it has just returned."""

@@ -105,8 +105,9 @@ class Batch(Sequence[Any]):
 class BatchControl:
     """The worker's side of a batch. Handlers get only `for_handler`."""
 
-    def __init__(self, page: Page) -> None:
+    def __init__(self, page: Page, rows_before: int = 0) -> None:
         self.page = page
+        self.rows_before = rows_before  # of earlier parents' batches, which commit with it
         self.for_handler = Batch(page)
         self.were_parents_read = False
 

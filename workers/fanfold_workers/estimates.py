@@ -15,6 +15,7 @@ class Estimates:
         self.cost: Cost = earlier.cost.for_another_run() if earlier else Cost()
         self.ceiling: Ceiling = earlier.ceiling if earlier else Ceiling()
         self.has_large_groups: bool = earlier.has_large_groups if earlier else False
+        self.shares_commits = True  # until that has led to a deadlock, or held locks for long
         self.effects: Effects = Effects(earlier.effects if earlier else None)
         self._unused_rate = 0  # rows that were booked under `rate=`, and not done
         self._locks: Locks | None = None

@@ -8,7 +8,7 @@ from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageE
 from fanfold_shared.model.limits import BATCH_ROWS
 from fanfold_shared.model.retry import Permanent, Retry, RetryAfter
 from fanfold_shared.sources import BadParent
-from fanfold_workers.unit_of_work import Conflict
+from fanfold_workers.unit_of_work import Conflict, EndedByHandler
 
 Stage = Literal["reading", "preparing", "handling", "committing", "revoked"]
 
@@ -71,6 +71,7 @@ class Failure(NamedTuple):
     units: int = 1  # rows or groups in the batch, or rows asked for if the read failed
     seconds: float = 0.0
     may_have_committed: bool = False
+    is_shared: bool = False  # the transaction had gone on past its first batch
 
 
 class History(NamedTuple):
@@ -88,6 +89,7 @@ class Decision(NamedTuple):
     """What the shard's thread does next.
 
     redo       the same rows again, at no cost of an attempt
+    replay     the same parents again, with a commit each
     narrow     smaller batches, until the row at fault is alone
     retry      the one row again, which costs an attempt
     isolate    make the one row a shard of its own, to be retried later or set aside
@@ -95,7 +97,7 @@ class Decision(NamedTuple):
     give_up    no row is to blame, so the consumer loop deals with the error
     """
 
-    action: Literal["redo", "narrow", "retry", "isolate", "hand_back", "give_up"]
+    action: Literal["redo", "replay", "narrow", "retry", "isolate", "hand_back", "give_up"]
     wait: float = 0.0
     shrinks_batches: bool = False  # the run's batches get smaller
     counts: bool = False  # giving up costs an attempt, unless the batch has committed after all
@@ -107,7 +109,11 @@ def decide(failure: Failure, history: History) -> Decision:
         return Decision("hand_back")
     if isinstance(error, RetryAfter):
         return Decision("hand_back", error.seconds, shrinks_batches=True)
-    if isinstance(error, ClaimLost | OtherShape | Postponed | UsageError) or fault == "unreachable":
+    if isinstance(error, ClaimLost | Postponed | EndedByHandler) or fault == "unreachable":
+        return Decision("give_up")
+    if failure.is_shared and (fault == "refusal" or not failure.may_have_committed):
+        return Decision("replay")
+    if isinstance(error, OtherShape | UsageError):
         return Decision("give_up")
     if failure.may_have_committed and fault != "refusal":
         # Only the tables know where the cursor is now, so the shard has to be claimed again.

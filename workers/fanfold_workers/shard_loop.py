@@ -27,6 +27,7 @@ from fanfold_workers.attempt import Assignment, Attempt, Offer, Outcome, recover
 from fanfold_workers.estimates import Estimates
 from fanfold_workers.failure import Failure
 from fanfold_workers.handler_thread import HandlerThread
+from fanfold_workers.shared_commits import Replay
 from fanfold_workers.sizing import Timing
 from fanfold_workers.splitting import Split
 from fanfold_workers.throttle import Throttle
@@ -61,6 +62,7 @@ class ShardLoop:
         self._search: failure.Search | None = None
         self._locks: Locks | None = None  # for the batch that is being redone after a conflict
         self._setbacks = 0
+        self._replay = Replay()
         self._split_request: splitting.Request | None = None
         self._split: Future[Split | None] | None = None
         self._has_split = False
@@ -123,7 +125,9 @@ class ShardLoop:
         locks = self._locks or self._estimates.locks_for_next_batch()
         retry = self._job.options.retry
         verdict = failure.verdict(claim.crashes, claim.trials, claim.attempts, retry)
-        offer = Offer(min(rows, booked or rows), booked, locks, verdict)
+        offer = Offer(
+            min(rows, booked or rows), booked, locks, verdict, self._commit_seconds(locks)
+        )
         is_suspect = claim.crashes >= failure.CRASHES_TO_SUSPECT
         chances = failure.TRIALS_TO_CONVICT - claim.trials
         with crash_isolation.OF_THIS_PROCESS.take(
@@ -139,9 +143,18 @@ class ShardLoop:
         claim.has_survived_trial |= bool(is_suspect and attempt.batch and not verdict)
         self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:
-            taken = attempt.batch.rows_taken() if attempt.batch else 0
-            throttle.after_batch(taken, outcome.unbooked_rows)
+            throttle.after_batch(attempt.rows_taken(), outcome.unbooked_rows)
         return outcome
+
+    def _commit_seconds(self, locks: Locks | None) -> float:
+        """What sharing a commit would save. 0 if the next one may not be shared."""
+        is_alone = locks or self._search or self.claim.progress.done < self._replay.until
+        latest = self._cost.latest
+        return (
+            latest.commit_seconds
+            if latest and self._estimates.shares_commits and not is_alone
+            else 0
+        )
 
     def _take_in(self, outcome: Outcome) -> None:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
@@ -157,6 +170,10 @@ class ShardLoop:
             self._woken.clear()
             if answer.done():
                 return answer.result()
+            if self._leaving.is_set():
+                attempt.last_batch()
+            if attempt.is_shared:
+                attempt.let_go_if_stuck()
             batch, is_asked = attempt.batch, self._split_request or self._leaving.is_set()
             if batch is None or attempt.stage != "handling":
                 wait = _READ_POLL_SECONDS if is_asked else _GLANCE_SECONDS
@@ -180,6 +197,8 @@ class ShardLoop:
             outages.lift(self._node.store, claim)
         claim.retries, self._setbacks, self._locks = 0, 0, None
         self._search = self._search and self._search.after_success(timing.rows)
+        if attempt.is_shared:
+            self._replay = Replay()
         if attempt.transaction.has_changed_parents:
             self._assignment.walk.forget_parents()
         if not self._is_one_call:
@@ -202,11 +221,13 @@ class ShardLoop:
             self._allowance.is_probing,
             self._is_one_call,
         )
-        decision, batch = failure.decide(failed, history), attempt.batch
+        decision = failure.decide(failed, history)
         self._assignment.walk.forget_parents()  # the handler may have changed them
         if decision.shrinks_batches and not self._is_one_call:
-            self._estimates.back_off(batch.rows_taken() if batch else attempt.offer.rows)
-        if isinstance(error, Conflict):
+            self._estimates.back_off(attempt.rows_taken() or attempt.offer.rows)
+        if decision.action == "replay":
+            self._estimates.shares_commits &= failed.fault not in ("lost_race", "transient")
+        elif isinstance(error, Conflict):
             if not attempt.offer.locks:
                 self._estimates.after_conflict(error.locks)
             self._locks = error.locks
@@ -225,6 +246,9 @@ class ShardLoop:
                 if tried.units == 1:
                     self._setbacks += 1
                 self._leaving.wait(random.uniform(0, decision.wait))
+            case "replay":
+                rows = tried.handled.timing.rows + 1  # as far as the first row of the next batch
+                self._replay = self._replay.after_failure(claim.progress.done, rows)
             case "narrow":
                 rows, before = (
                     (batch.rows, batch.rows_before_current()) if batch else (offered, None)
@@ -255,8 +279,8 @@ class ShardLoop:
     def _split_if_asked(self, attempt: Attempt) -> None:
         if self._split and self._split.done() and not self._split.exception():
             self._take_in_split()
-        if (request := self._split_request) and not self._split and attempt.batch:
-            arguments = replace(self.claim), self._assignment.walk, attempt.batch
+        if (request := self._split_request) and not self._split and (batch := attempt.last_batch()):
+            arguments = replace(self.claim), self._assignment.walk, batch
             # On SQLite the split waits for the handler, whose timeout must still be watched.
             thread = HandlerThread()
             self._split = thread.submit(

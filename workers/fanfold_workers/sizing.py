@@ -30,6 +30,7 @@ class Timing(NamedTuple):
     seconds: float
     read_seconds: float = 0
     sealed_seconds: float = 0  # after `len(batch)` or the loop's end, when it could not be cut
+    commit_seconds: float = 0  # which `seconds` leaves out
 
 
 class Cost(NamedTuple):

@@ -38,7 +38,8 @@ def spare_rows(claim: Claim, batch: BatchControl | None, is_size_exact: bool) ->
     if batch is None:
         return claim.rows_left
     page, taken = batch.page, batch.rows_taken()
-    estimate, in_page = claim.rows_left - taken, len(page.items) - taken
+    in_page, taken = len(page.items) - taken, batch.rows_before + taken
+    estimate = claim.rows_left - taken
     if is_size_exact:
         return max(estimate, 0)
     if page.is_last:
@@ -55,7 +56,7 @@ def give_away(
     request: Request,
     is_size_exact: bool,
 ) -> Split | None:
-    """`claim` is a copy, with the progress from before the batch."""
+    """`claim` is a copy, with the progress from before the batch's transaction."""
     batch.cut_short()
     page, rows_left = batch.page, max(spare_rows(claim, batch, is_size_exact), 1)
     kept = batch.rows  # read once: if its loop has not begun, the batch may yet be cut short
@@ -75,7 +76,7 @@ def give_away(
     except Exception as error:  # nothing is written yet, so the shard just goes on whole
         log.info("Could not split the shard: %s", in_words(error), extra=about(claim))
         return None
-    split = Split(at, claim.progress.done + kept)
+    split = Split(at, claim.progress.done + batch.rows_before + kept)
     with settle.settling(node.store, claim.row.job_id, claim.row.run_id) as (change, _):
         shards.shrink(change, claim, split.upto, split.size, children, "split", row_seconds)
     return split

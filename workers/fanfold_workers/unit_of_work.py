@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fanfold_shared.db.faults import Fault
 from fanfold_shared.model.counters import Tally
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import BatchTransaction
 from fanfold_workers.batch import BatchControl
 
@@ -34,6 +35,10 @@ class Conflict(Exception):
             "with lock=True or FOR UPDATE, or read only the rows that the handler changes."
         )
         self.locks = locks
+
+
+class EndedByHandler(UsageError):
+    """The handler's writes may have committed without the progress, so it is not called again."""
 
 
 class UnitOfWork(BatchTransaction, Protocol):
@@ -68,6 +73,20 @@ class UnitOfWork(BatchTransaction, Protocol):
 
     def explain_failure(self, error: Exception) -> None:
         """After a handler's error, raise what caused it, if that was a rollback or a conflict."""
+
+    @property
+    def may_be_shared(self) -> bool:
+        """Whether another batch could follow, and find it as good as a transaction of its own."""
+
+    def end_batch(self) -> None:
+        """Before a further batch is read."""
+
+    def admit(self, batch: BatchControl, db: str | None, read_seconds: float) -> bool:
+        """Before a further batch is handled. False if it must wait for the next transaction."""
+
+    @property
+    def blocks_others(self) -> bool:
+        """Whether it holds locks that other writers may want."""
 
     def classify(self, error: BaseException) -> Fault: ...
 

@@ -48,6 +48,10 @@ class Page(Protocol):
     def is_last(self) -> bool:
         """Whether the range is known to hold nothing past this page."""
 
+    @property
+    def ends_parent(self) -> bool:
+        """Whether it has a parent, and holds that parent's last rows."""
+
     def position(self, count: int) -> Position:
         """The position just past the first `count` items, which end on a whole unit."""
 
@@ -78,6 +82,9 @@ class BatchTransaction(Protocol):
         """Whether a batch read from this database is also committed there."""
 
     def connection_on(self, db: str | None) -> Connection: ...
+
+    def open_on(self, db: str | None) -> Connection | None:
+        """Its connection, if it has begun, and in this database."""
 
     def session_on(self, db: str | None) -> "Session": ...
 

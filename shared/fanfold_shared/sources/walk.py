@@ -1,8 +1,8 @@
 """Reads and cuts ranges of a source."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from threading import Lock
 from typing import Any
 
@@ -21,11 +21,12 @@ from fanfold_shared.sources.contract import (
 from fanfold_shared.sources.positions import Path, Step, decode, encode, first_key
 from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
 from fanfold_shared.sources.snapshot import Snapshot
-from fanfold_shared.sources.sql.tables import Tables
+from fanfold_shared.sources.sql.tables import Tables, joining
 from fanfold_shared.sources.tree import TreeNode, labels
 
 PARENTS_PER_PAGE = 256
 CHILDLESS_PER_READ = 200  # then the cursor moves, so that the shard can be stopped or split
+_CHILDLESS_AFTER_A_BATCH = 32  # fewer, while its locks are held
 
 
 class Walk:
@@ -38,12 +39,27 @@ class Walk:
         self._root = TreeNode(source, self._tables, PARENTS_PER_PAGE)
         self._site = Site(self._tables, source.db)
         self._reading = Lock()
+        self._decoded = lru_cache(1)(decode)
 
     def read(self, after: Position, upto: Position, size: int, txn: BatchTransaction) -> Page:
         """Up to `size` rows of one parent, or about as many in whole groups."""
         search = _Search(after, max(1, size), txn, self._source.db)
+        return self._found_by(search, decode(after), upto)
+
+    def read_on(self, page: Page, upto: Position, size: int, txn: BatchTransaction) -> Page:
+        """The page after one that ended its parent, for the same transaction.
+
+        It is empty if the next rows are from another table or database.
+        """
+        assert isinstance(page, _Page)
+        search = _Search(None, size, txn, page.db)
+        search.follow(page.node)
+        with joining(txn):
+            return self._found_by(search, page.node.path, upto)
+
+    def _found_by(self, search: "_Search", after: Path, upto: Position) -> Page:
         with self._reading:
-            page = search.under(self._root, decode(after), decode(upto), True)
+            page = search.under(self._root, after, self._decoded(upto), True)
         return page or search.empty_page(is_last=True)
 
     def forget_parents(self) -> None:
@@ -84,8 +100,15 @@ class _Search:
     def __init__(self, after: Position, size: int, txn: BatchTransaction, db: str | None) -> None:
         self._after, self._size, self._txn, self._db = after, size, txn, db
         self._passed: Path = ()
-        self._childless = 0
-        self._began_in: str | None = None  # the identity of the level that began the transaction
+        self._childless_left = CHILDLESS_PER_READ
+        self._began_in: TreeNode | None = None  # the innermost level that began the transaction
+        self._outer_levels: Collection[str] = ()  # the identities of those that may be read in it
+
+    def follow(self, node: TreeNode) -> None:
+        """Start just past this node, whose rows the transaction has handled."""
+        self._passed, self._began_in = node.path, node
+        self._childless_left = _CHILDLESS_AFTER_A_BATCH
+        self._outer_levels = [step.frame.source for step in self._passed]
 
     def under(self, node: TreeNode, after: Path, upto: Path, is_last: bool) -> Page | None:
         """None if the range holds nothing under this node."""
@@ -99,11 +122,11 @@ class _Search:
                 return _Page(self._after, node, found, ends_parent, is_last)
             self._db = node.db
             if level.reads_in(self._txn):
-                self._began_in = level.frame.source
+                self._began_in = node
             return None
 
         for branch in node.branches(after, upto):
-            if self._childless >= CHILDLESS_PER_READ:
+            if self._childless_left <= 0:
                 return self.empty_page(is_last=False)
             try:
                 child = node.child(branch)
@@ -111,17 +134,24 @@ class _Search:
                 if self._passed:
                     return self.empty_page(is_last=False)
                 raise
-            if self._began_in and not self._may_share_transaction(child):
+            if not (branch.after or self._may_share_transaction(child)):
                 return self.empty_page(is_last=False)
             if page := self.under(child, branch.after, branch.upto, is_last and branch.is_last):
                 return page
-            self._childless += 1
+            self._childless_left -= 1
             self._passed = child.path + branch.upto
         return None
 
     def _may_share_transaction(self, node: TreeNode) -> bool:
         """It is on one database, and storing values or a new ceiling could wait for its lock."""
-        return not node.source.stores_values and node.source.identity(node.db) == self._began_in
+        if not (first := self._began_in):
+            return True
+        if node.source.stores_values:
+            return False
+        identity = node.source.identity(node.db)
+        if node.below:
+            return identity in self._outer_levels
+        return (identity, node.db) == (first.source.identity(first.db), first.db)
 
     def empty_page(self, is_last: bool) -> Page:
         return _EmptyPage(encode(self._passed) if self._passed else self._after, self._db, is_last)
@@ -134,9 +164,9 @@ def _stranger() -> UsageError:
 @dataclass
 class _Page:
     _after: Position
-    _node: TreeNode
+    node: TreeNode
     _slice: Slice
-    _ends_parent: bool
+    ends_parent: bool
     is_last: bool
 
     @property
@@ -145,11 +175,11 @@ class _Page:
 
     @property
     def parents(self) -> tuple[Any, ...]:
-        return tuple(parent.item for parent in self._node.above)
+        return tuple(parent.item for parent in self.node.above)
 
     @property
     def db(self) -> str | None:
-        return self._node.db
+        return self.node.db
 
     @property
     def group_ends(self) -> Sequence[int] | None:
@@ -158,9 +188,9 @@ class _Page:
     def position(self, count: int) -> Position:
         if count == 0:
             return self._after
-        if self._ends_parent and count == len(self.items):
-            return encode(self._node.path)
-        return encode((*self._node.path, Step(self._slice.frame, self._slice.key(count - 1))))
+        if self.ends_parent and count == len(self.items):
+            return encode(self.node.path)
+        return encode((*self.node.path, Step(self._slice.frame, self._slice.key(count - 1))))
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
         return self._slice.where(count)
@@ -169,7 +199,7 @@ class _Page:
         return self._slice.snapshot(slice(None))
 
     def parent_snapshots(self) -> list[Snapshot]:
-        above = self._node.above
+        above = self.node.above
         snapshots = (each.slice.snapshot(slice(each.place, each.place + 1)) for each in above)
         return [snapshot for snapshot in snapshots if snapshot]
 
@@ -188,7 +218,7 @@ class _Page:
 
     @cached_property
     def _lineage(self) -> list[str]:
-        return self._node.lineage()
+        return self.node.lineage()
 
     def identity(self, item: Any) -> str:
         place = self._places.get(id(item))
@@ -199,7 +229,7 @@ class _Page:
         return "\n".join([*self._lineage, self._slice.identity(place)])
 
     def label(self, index: int) -> str:
-        return " / ".join([*labels(self._node.above), self._slice.label(index)])
+        return " / ".join([*labels(self.node.above), self._slice.label(index)])
 
 
 @dataclass
@@ -209,6 +239,7 @@ class _EmptyPage:
     is_last: bool
     parents: tuple[Any, ...] = ()
     group_ends: Sequence[int] | None = None
+    ends_parent: bool = False
 
     @property
     def items(self) -> list[Any]:

@@ -29,7 +29,7 @@ from fanfold_shared.model.errors import ClaimLost, UsageError
 from fanfold_workers.sql import statements
 from fanfold_workers.sql.guard import Guard
 from fanfold_workers.sql.statements import Statement
-from fanfold_workers.unit_of_work import Conflict, Write
+from fanfold_workers.unit_of_work import Conflict, EndedByHandler, Write
 
 NO_ROWS = select(null()).where(false())
 _POSTGRES_SETTINGS = ("session_authorization", "role", "search_path")  # in the order to restore
@@ -198,7 +198,7 @@ class BatchConnection(Connection):
         except exc.DBAPIError as error:
             if is_transient(error) or "fanfold_marker" not in str(error.orig):
                 raise
-            raise UsageError(
+            raise EndedByHandler(
                 "The handler ended the batch's transaction, in a procedure or on the driver's own "
                 "connection. If that was a commit, this batch's writes are stored without its "
                 "progress: check them before a retry, and take the COMMIT out."

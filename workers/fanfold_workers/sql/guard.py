@@ -48,6 +48,7 @@ class Guard:
         was_read_in_transaction: bool,
     ) -> None:
         database = databases[db]
+        self.leaves_only_rows = True  # and no setting or temporary table that a commit would end
         self._db, self._batch, self._locks = db, batch, locks
         self._effects, self._writes, self._read_seconds = effects, writes, read_seconds
         self._items, self._parents = batch.page.snapshot(), batch.page.parent_snapshots()
@@ -70,6 +71,28 @@ class Guard:
     def has_changed_parents(self) -> bool:
         return any(meet(each.tables, self._writes.changed) for each in self._parents)
 
+    @property
+    def has_changed_items(self) -> bool:
+        items = self._items
+        return bool(items in self._snapshots and items and meet(items.tables, self._writes.changed))
+
+    def lock_after_earlier_batches(self, connection: Connection) -> bool:
+        """Lock what was read from the tables that the transaction has changed already.
+
+        No other connection could compare it. False if it is stale, or cannot be locked.
+        """
+        if not (changed := frozenset(self._writes.changed)):
+            return True
+        self._compare_under_locks(connection, changed)
+        for snapshot in self._snapshots:
+            is_parent, tables = (
+                snapshot is not self._items,
+                self._among(snapshot, changed, connection),
+            )
+            if snapshot.comparisons(1, tables, was_read=True, is_parent=is_parent):
+                return False
+        return not self._is_stale
+
     # Around each statement of the handler.
 
     def before(self, connection: Connection, statement: Statement, write: Write) -> str:
@@ -79,6 +102,9 @@ class Guard:
         self._own_source.before(connection, statement, write)
         if statement.changes or statement.inserts or statement.is_call or statement.functions:
             self._before_writing(connection, statement, write)
+        if statement.is_read and statement.functions:
+            self.leaves_only_rows &= self._effects.of(statement, connection).is_repeatable
+        self.leaves_only_rows &= statement.is_about_rows
         sql = self._reads.before(connection, statement, write)
         self._writes.private |= statement.takes_whole
         return sql
@@ -96,6 +122,7 @@ class Guard:
         for snapshot in self._snapshots:
             snapshot.keep()
         self._writes.note_unseen_sql()
+        self.leaves_only_rows = False
 
     def _before_writing(self, connection: Connection, statement: Statement, write: Write) -> None:
         if statement.is_read and not (self._snapshots or self._reads):

@@ -41,6 +41,7 @@ _MYSQL_TOKEN = re.compile(rf"(?P<skipped>'(?:\\.|[^'\\])*+'|{_COMMENT}|#[^\n]*)|
 # After these words, as in FOR UPDATE and DO UPDATE, no table's name follows UPDATE or DELETE.
 _BEFORE_A_CLAUSE = {"for", "key", "do", "on"}
 _CALLS = {"call", "do", "execute", "begin"}
+_ABOUT_ROWS = {"select", "with", "(", "insert", "update", "delete", "merge", "replace", "copy"}
 _TAKES_WHOLE_TABLE = {"create", "alter", "drop", "truncate", "lock", "reindex", "cluster"}
 _AFTER_TARGET = ("(", "values", "value", "select", "set", "using", "as", "with", "like", ";")
 _HIDES_ROWS = {"group", "distinct", "having", "union", "intersect", "except", "join"}
@@ -88,6 +89,7 @@ class Statement(NamedTuple):
     is_copy: bool  # it selects into a table or a variable, so the handler never gets the rows
     is_volatile: bool  # its answer depends on the clock or on chance
     takes_whole: frozenset[str]  # the tables that it creates, alters or locks, hidden from others
+    is_about_rows: bool  # it reads or writes rows, and sets or creates nothing
     is_setting: bool
     outlasts_transaction: bool
     savepoint: str | None  # the one that it makes
@@ -234,6 +236,7 @@ def _parse(sql: str, dialect: str) -> Statement:
         is_copy=is_copy and changes <= inserts and not is_locking and ";" not in words,
         is_volatile=bool(_CLOCKS & set(_upto(words, 0, "from")) or {"rand", "uuid"} & functions),
         takes_whole=_taken_whole(words),
+        is_about_rows=firsts <= _ABOUT_ROWS and not is_setting,
         is_setting=is_setting,
         outlasts_transaction=any(_outlasts_transaction(part, dialect) for part in parts),
         savepoint=words[-1].lstrip('"') if words[:1] == ["savepoint"] else None,

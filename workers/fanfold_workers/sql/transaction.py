@@ -10,6 +10,7 @@ from sqlalchemy import Transaction
 from fanfold_shared.db import faults, identity
 from fanfold_shared.db.database import Database, Databases
 from fanfold_shared.db.faults import Fault
+from fanfold_shared.db.sessions import is_pooled
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost
 from fanfold_workers.batch import BatchControl
@@ -37,6 +38,7 @@ class SqlAlchemyTransaction:
         self._effects = effects
         self._writes = Writes()
         self._guard: Guard | None = None
+        self._guarded: BatchControl | None = None
         self._database: Database | None = None
         self._connection: BatchConnection | None = None
         self._severed: BatchConnection | None = None
@@ -80,6 +82,9 @@ class SqlAlchemyTransaction:
             raise ClaimLost("this batch is over, and ctx.db with it")
         return self._connection
 
+    def open_on(self, db: str | None) -> BatchConnection | None:
+        return self._connection if self._database is self._databases[db] else None
+
     def _open(self, database: Database) -> None:
         database.queue_for_batch()
         try:
@@ -108,11 +113,17 @@ class SqlAlchemyTransaction:
                 self._writes.lock_first(connection, self._locks.writes)
 
     def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
-        known = self._effects, self._writes, self._locks
-        self._guard = Guard(self._databases, db, batch, *known, read_seconds, self.is_open)
+        if batch is not self._guarded:
+            self._watch(batch, db, read_seconds)
         self._is_handling = True
         if self._connection:
             self._connection.guard = self._guard
+
+    def _watch(self, batch: BatchControl, db: str | None, read_seconds: float) -> Guard:
+        known = self._effects, self._writes, self._locks
+        self._guard = Guard(self._databases, db, batch, *known, read_seconds, self.is_open)
+        self._guarded = batch
+        return self._guard
 
     def finish_handling(self) -> None:
         assert self._guard
@@ -126,6 +137,29 @@ class SqlAlchemyTransaction:
             self._connection.take_back()
             self._guard.check(self._connection)
         self._guard.refuse_what_cannot_be_kept(self._connection)
+
+    @property
+    def may_be_shared(self) -> bool:
+        # Behind a pooler, user code that opened a second connection could block the whole pool.
+        is_scarce = self._connection is not None and is_pooled(self._connection)
+        return bool(self._guard and self._guard.leaves_only_rows and not is_scarce)
+
+    def end_batch(self) -> None:
+        assert self._guard
+        self.locks_rows |= self._guard.has_changed_items
+        self._writes = self._writes.for_next_batch()
+        if session := self._session:
+            self._session = None
+            session.reset()
+
+    def admit(self, batch: BatchControl, db: str | None, read_seconds: float) -> bool:
+        guard = self._watch(batch, db, read_seconds)
+        return not self._connection or guard.lock_after_earlier_batches(self._connection)
+
+    @property
+    def blocks_others(self) -> bool:
+        connection = self._connection
+        return bool(connection and (self._writes.changed or connection.dialect.name == "sqlite"))
 
     def explain_failure(self, error: Exception) -> None:
         self._check_not_undone()  # the handler may have wrapped that error

@@ -32,6 +32,12 @@ class Writes:
         self._held: set[int] | None = None  # the rows locked first, until another is changed
         self._rows_to_change = 0
 
+    def for_next_batch(self) -> "Writes":
+        """Another connection cannot see these writes, so the next batch must know their tables."""
+        following = Writes()
+        following.changed, following.inserted = set(self.changed), set(self.inserted)
+        return following
+
     def lock_first(self, connection: Connection, earlier: Sequence[Write]) -> None:
         """Lock the rows that an earlier try changed."""
         self._held = {row for write in earlier for row in _lock(connection, write) or ()}

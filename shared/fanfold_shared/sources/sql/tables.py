@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from hashlib import sha256
 from threading import Lock
@@ -13,7 +14,7 @@ import sqlalchemy as sa
 from fanfold_shared.db.answers import Answers
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources.contract import Surroundings
+from fanfold_shared.sources.contract import BatchTransaction, Surroundings
 from fanfold_shared.sources.sql import catalog, far_dates
 from fanfold_shared.sources.sql.columns import KeyColumn, canonical
 from fanfold_shared.sources.sql.layout import FactsOf, Layout
@@ -30,6 +31,7 @@ _SQLITE_MISTAKES = (
     "syntax error",
     "unrecognized token",
 )
+_JOINED: ContextVar[BatchTransaction | None] = ContextVar("joined", default=None)
 
 
 class Tables:
@@ -43,7 +45,9 @@ class Tables:
 
     @contextmanager
     def reading(self, db: str | None) -> Iterator[sa.Connection]:
-        with explaining_mistakes(), self.surroundings.reading(db) as connection:
+        own = (txn := _JOINED.get()) and txn.open_on(db)
+        reading = nullcontext(own) if own else self.surroundings.reading(db)
+        with explaining_mistakes(), reading as connection:
             yield connection
 
     @contextmanager
@@ -127,6 +131,19 @@ class Tables:
                 return connection.scalar(query.offset(SMALL_TABLE).limit(1)) is None
 
         return self.once(("small", db, table), count)
+
+
+@contextmanager
+def joining(txn: BatchTransaction) -> Iterator[None]:
+    """Read in a transaction that holds earlier batches' writes and locks.
+
+    Another connection would not see the writes, and could wait for the locks for ever.
+    """
+    token = _JOINED.set(txn)
+    try:
+        yield
+    finally:
+        _JOINED.reset(token)
 
 
 def scope_of(name: str) -> str:
