@@ -27,7 +27,7 @@ class Effects:
     """Asks the database each question once. A run has one, so a new run sees a new trigger."""
 
     def __init__(self, earlier: "Effects | None" = None) -> None:
-        self._answers = Answers()
+        self.answers = Answers()
         # The tables of each statement whose answer cannot be compared, if a batch then changed one.
         self.rewritten: set[frozenset[str]] = earlier.rewritten if earlier else set()
         self.slowest_seconds = 0.0  # of any statement: how long one that is repeated may need
@@ -77,7 +77,7 @@ class Effects:
         def ask() -> set[Indirection]:
             return set(indirection.look_up(connection, _as_spelt(words, statement.spellings)))
 
-        return self._answers.once((connection.engine, words), ask) if words else set()
+        return self.answers.once((connection.engine, words), ask) if words else set()
 
 
 def _as_spelt(names: Set[str], spellings: Iterable[str]) -> set[str]:

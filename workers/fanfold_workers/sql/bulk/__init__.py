@@ -1,0 +1,1 @@
+"""`ctx.insert` and `ctx.update`. Only jobs that call them load this."""
