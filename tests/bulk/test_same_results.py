@@ -5,7 +5,7 @@ FANFOLD_TEST_BULK_SEEDS=500 tries more tables.
 
 import os
 import random
-from itertools import chain
+from itertools import chain, product
 
 import pytest
 import sqlalchemy as sa
@@ -15,6 +15,7 @@ from tests.bulk.columns import KEYS, types_on
 SEEDS = int(os.environ.get("FANFOLD_TEST_BULK_SEEDS", 12))
 NAMES = ("plain", "Mixed Case", "order", "100%", "a(b)", "é")
 WRITES = 14
+STORED, MISSING = range(500, 510), 600  # the numbers of rows, for updates
 
 
 def make_table(name, metadata, key_types, types):
@@ -37,6 +38,10 @@ def make_table(name, metadata, key_types, types):
     )
 
 
+def key_columns(key_of, number):
+    return {f"k{n}": value for n, value in enumerate(key_of(number))}
+
+
 def draw_rows(chance, numbers, key_of, types):
     """Mostly with the same keys and fitting values, or hardly any would travel together."""
     pools = {"served": [1, 2], "version": [50]}
@@ -47,7 +52,7 @@ def draw_rows(chance, numbers, key_of, types):
     for number in numbers:
         if not rows or chance.random() < 0.1:
             names = chance.sample(sorted(pools), chance.randint(1, len(pools)))
-        row = {f"k{n}": value for n, value in enumerate(key_of(number))}
+        row = key_columns(key_of, number)
         rows.append(row | {name: chance.choice([*pools[name], None]) for name in names})
     return rows
 
@@ -84,13 +89,15 @@ def test_drawn_rows_in_drawn_tables(kind, app, call, sql, carried):
 
         def write_both(ctx, chance=chance, key_of=key_of, types=types, tables=(bulk, ordinary)):
             refused = 0
+            for table, number in product(tables, STORED):  # of which some may be one key
+                outcome(ctx, one_by_one, ctx, table, [key_columns(key_of, number)], False)
             for turn in range(WRITES):
                 numbers = range(turn * 10, turn * 10 + 12, 2)[: chance.randint(1, 5)]
                 if is_update := bool(turn % 2):
-                    numbers = chance.choices(range(turn * 10 - 10, turn * 10), k=2)
-                    numbers += chance.sample(range(turn * 10 - 10, turn * 10, 2), 2)
-                    numbers = numbers[chance.choice((0, 2)) :]
+                    numbers = chance.choices(STORED, k=chance.randint(2, 4))
                 rows = draw_rows(chance, numbers, key_of, types)
+                if is_update and chance.random() < 0.2:
+                    rows.append(dict.fromkeys(rows[-1]) | key_columns(key_of, MISSING))
                 found = outcome(ctx, ctx.update if is_update else ctx.insert, tables[0], rows)
                 expected = outcome(ctx, one_by_one, ctx, tables[1], rows, is_update)
                 assert found == expected, str(([each for each, _ in types], rows))

@@ -67,6 +67,14 @@ class Context(RunContext):
         """
         return self._is_stopping()
 
+    def insert(self, table: Any, rows: Any) -> None:
+        """Insert dicts or a data frame into a Table, a model or a table's name, in bulk."""
+        self._transaction.write_rows(self._db, table, rows, is_update=False)
+
+    def update(self, table: Any, rows: Any) -> int:
+        """Update the rows that have these primary keys, in bulk. Returns how many it found."""
+        return self._transaction.write_rows(self._db, table, rows, is_update=True)
+
     def add(self, name: str, amount: Amount = 1) -> None:
         """Add to one of the run's counters. It counts if the batch commits."""
         self._transaction.tally.add(name, amount)

@@ -68,6 +68,9 @@ class UnitOfWork(BatchTransaction, Protocol):
     def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
         """From here on, statements are the handler's."""
 
+    def write_rows(self, db: str | None, table: Any, rows: Any, is_update: bool) -> int:
+        """`ctx.insert` or `ctx.update`. Returns how many rows an update found."""
+
     def finish_handling(self) -> None:
         """Flush, and raise unless all that the handler wrote is there and overwrites nobody."""
 

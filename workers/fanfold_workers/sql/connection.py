@@ -142,6 +142,11 @@ class BatchConnection(Connection):
             finally:
                 self.guard = guard
 
+    @property
+    def has_settings(self) -> bool:
+        """Whether the handler has run SET or USE."""
+        return self._own_settings is not None
+
     def _before(self, guard: Guard, statement: Statement, write: Write) -> str:
         if statement.ending:
             raise _refusal(f"{statement.ending} on {self.dialect.name}")

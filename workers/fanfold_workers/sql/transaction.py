@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Transaction
 
@@ -124,6 +124,12 @@ class SqlAlchemyTransaction:
         self._guard = Guard(self._databases, db, batch, *known, read_seconds, self.is_open)
         self._guarded = batch
         return self._guard
+
+    def write_rows(self, db: str | None, table: Any, rows: Any, is_update: bool) -> int:
+        from fanfold_workers.sql.bulk.writer import Writer
+
+        writer = Writer(self.connection_on(db), self._effects.answers, is_update)
+        return writer.write(table, rows, lambda: self.session_on(db))
 
     def finish_handling(self) -> None:
         assert self._guard

@@ -34,7 +34,7 @@ _LONGEST_STATEMENT = 2_000_000  # characters of values; MariaDB takes 16 MB by d
 class Writer:
     def __init__(self, connection: BatchConnection, answers: Answers, is_update: bool) -> None:
         # After SET or USE, a name may stand for another table than in the run's other batches.
-        self._answers = Answers() if connection._own_settings else answers
+        self._answers = Answers() if connection.has_settings else answers
         self._connection, self._is_update = connection, is_update
 
     def write(self, table: object, rows: Any, session: Callable[[], "Session"]) -> int:
