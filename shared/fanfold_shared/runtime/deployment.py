@@ -1,6 +1,7 @@
 """What every role needs of an app: its settings, databases and jobs."""
 
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from sqlalchemy import URL
 
@@ -24,6 +25,8 @@ class Deployment:
         self.databases = Databases(own_url, databases, settings.pool_size)
         self.jobs: dict[str, Job] = {}
         self.alert_hooks: list[Callable[[Alert], object]] = []
+        # The class of a batch's transaction, where a framework has its own.
+        self.unit_of_work: type[Any] | None = None
 
     def check_databases(self, job: Job) -> None:
         """Raise if one that the job names does not answer, which a fleet would wait out."""

@@ -84,6 +84,13 @@ class Slice(ABC):
             "Write column.in_(list(batch)) instead."
         )
 
+    def queryset(self, count: int) -> Any:
+        """The same as a Django queryset."""
+        raise UsageError(
+            f"batch.queryset needs Rows of a Django queryset, and this batch is from "
+            f"{self.frame.source}. Filter a queryset by the batch's items instead."
+        )
+
     def snapshot(self, part: slice) -> Snapshot | None:
         """Of these items, or None if no other writer can change them."""
         return None

@@ -35,7 +35,7 @@ class RowsLevel(Level):
     def __init__(self, source: "Rows", site: Site, frame: Frame | None) -> None:
         db, tables = site.db, site.tables
         self._source, self.db, self._tables = source, db, tables
-        self.layout = layout = tables.layout(db, source.source)
+        self.layout = layout = source.layout_in(site)
         self.filter = source.where
         refusals.check_filter(layout, source.where)
         refusals.check_objects_come_once(layout)

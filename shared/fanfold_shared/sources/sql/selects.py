@@ -22,6 +22,8 @@ def check_source(source: Any) -> None:
             )
         if source._for_update_arg is not None:
             raise UsageError("Leave with_for_update() off the select, and pass lock=True to Rows.")
+    elif hasattr(source, "select_related"):
+        raise UsageError('To walk a Django queryset, add "fanfold.django" to INSTALLED_APPS.')
     elif not isinstance(source, str | sa.FromClause) and not _is_model(source):
         raise UsageError(
             "Rows takes a Table, a table's name, an ORM model or a select, "

@@ -9,6 +9,7 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
 from fanfold_shared.sources.protocol import Site, Source, Survey
 from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.rows import RowsLevel
 
 
@@ -19,6 +20,15 @@ class Rows(Source):
     of one value in one batch. `lock` reads FOR UPDATE in the batch's transaction. `visible_only`
     accepts that row-level security hides some rows.
     """
+
+    def __new__(cls, source: Any = None, *arguments: Any, **options: Any) -> "Rows":
+        kinds = (kind for kind in cls.__subclasses__() if kind.takes(source))
+        return super().__new__(next(kinds, cls))
+
+    @staticmethod
+    def takes(source: Any) -> bool:
+        """A subclass says here which sources are its own, as that for Django's querysets does."""
+        return False
 
     def __init__(
         self,
@@ -34,7 +44,8 @@ class Rows(Source):
             raise UsageError(
                 f"db= takes a name from App(databases=...), not a {type(db).__name__}."
             )
-        selects.check_source(source)
+        if not self.takes(source):
+            selects.check_source(source)
         self.source = source
         self.by = _columns("by", by)
         self.where = selects.condition(where)
@@ -46,6 +57,9 @@ class Rows(Source):
     @cached_property
     def table_names(self) -> str:
         return selects.table_names(self.source)
+
+    def layout_in(self, site: Site) -> Layout:
+        return site.tables.layout(site.db, self.source)
 
     def identity(self, db: str | None) -> str:
         parts = [self.table_names]
