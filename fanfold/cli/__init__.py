@@ -39,13 +39,13 @@ def before_any_command(
         os.environ["FANFOLD_APP"] = app
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None, program: str = "fanfold") -> None:
     # Without this, the garbage collection at exit scans every imported module, which takes 0.1 s.
     gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     try:
-        cli(prog_name="fanfold")
+        cli(arguments, prog_name=program)
     except Exception as error:
         if not is_expected(error):
             raise

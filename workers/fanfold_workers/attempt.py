@@ -88,8 +88,9 @@ class Attempt:
         self.handled = Handled()
         self.is_shared = False  # it has gone on past its first batch
         self.row_seconds: float | None = None  # of the last few rows, as last sampled
-        self._databases = databases = assignment.node.deployment.databases
-        self.transaction: UnitOfWork = SqlAlchemyTransaction(
+        deployment = assignment.node.deployment
+        self._databases = databases = deployment.databases
+        self.transaction: UnitOfWork = (deployment.unit_of_work or SqlAlchemyTransaction)(
             databases, assignment.writes_to, assignment.effects, offer.locks
         )
         self._assignment = assignment

@@ -72,6 +72,11 @@ class Batch(Sequence[Any]):
         """The SQL condition that matches exactly this batch's rows."""
         return self._page.where(len(self))
 
+    @property
+    def queryset(self) -> Any:
+        """Under Django, the queryset of exactly this batch's rows."""
+        return self._page.queryset(len(self))
+
     def _pass(self) -> Iterator[Any]:
         self._was_read = True
         with self._lock:

@@ -58,6 +58,9 @@ class Page(Protocol):
     def where(self, count: int) -> ColumnElement[bool]:
         """The condition that matches exactly the first `count` items."""
 
+    def queryset(self, count: int) -> Any:
+        """The same as a Django queryset."""
+
     def snapshot(self) -> Snapshot | None:
         """Of the items, if they are rows of a database. Take it before a handler sees them."""
 

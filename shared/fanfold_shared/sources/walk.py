@@ -195,6 +195,9 @@ class _Page:
     def where(self, count: int) -> sa.ColumnElement[bool]:
         return self._slice.where(count)
 
+    def queryset(self, count: int) -> Any:
+        return self._slice.queryset(count)
+
     def snapshot(self) -> Snapshot | None:
         return self._slice.snapshot(slice(None))
 
@@ -250,6 +253,9 @@ class _EmptyPage:
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
         return sa.false()
+
+    def queryset(self, count: int) -> Any:
+        raise _stranger()
 
     def snapshot(self) -> None:
         return None

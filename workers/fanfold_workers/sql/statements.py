@@ -169,7 +169,7 @@ def rows_behind(sql: str, parameters: Any, dialect: str) -> list[tuple[str, Any]
             rows, is_selecting, given = clause(place, _AFTER_ROWS), False, parameters
             if isinstance(parameters, tuple | list):
                 pairs = zip(placeholders, parameters, strict=False)
-                given = tuple(value for at, value in pairs if at in common or at in rows)
+                given = type(parameters)(value for at, value in pairs if at in common or at in rows)
             query = f"{sql[common.start : common.stop]} SELECT * {sql[rows.start : rows.stop]}"
             queries.append((query, given))
     return queries
