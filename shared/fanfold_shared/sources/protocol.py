@@ -154,6 +154,13 @@ class Source(ABC):
     def open(self, site: Site, frame: Frame | None) -> Level:
         """`frame` is the one that the run began with, which the level must keep, or None."""
 
+    def fetch_with(self, others: Sequence["Source"], site: Site, size: int) -> list[Slice | None]:
+        """All the items of this source and of the first few others, if one read can get them.
+
+        They are under the following parents. None stands for one that `size` items do not reach.
+        """
+        return []
+
     # Looking without a run, for `plan` and `doctor`. None of these stores anything.
 
     def check(self, site: Site) -> None:  # noqa: B027 - most sources have nothing to check

@@ -63,11 +63,16 @@ class TreeNode:
         self._level: Level | None = None
         self._page: _ParentsPage | None = None
         self._child: TreeNode | None = None
+        self._later: dict[Key, TreeNode] = {}  # children that were made ahead of their turn
 
     @property
     def path(self) -> Path:
         """The position just past this node."""
         return tuple(parent.step for parent in self.above)
+
+    @property
+    def site(self) -> Site:
+        return Site(self._tables, self.db, bool(self.above), self.lineage)
 
     def lineage(self) -> list[str]:
         return [parent.slice.identity(parent.place) for parent in self.above]
@@ -85,13 +90,13 @@ class TreeNode:
                 f"the run is over {frames[0].source}, not {self.source.identity(self.db)}"
             )
         if self._level is None or (frames and frames[0] != self._level.frame):
-            site = Site(self._tables, self.db, bool(self.above), self.lineage)
-            self._level = self.source.open(site, frames[0] if frames else None)
+            self._level = self.source.open(self.site, frames[0] if frames else None)
             self.forget()
         return self._level
 
     def forget(self) -> None:
         self._page = self._child = None
+        self._later = {}
 
     def branches(self, after: Path, upto: Path) -> Iterator[Branch]:
         level, key, end = self.level(after, upto), first_key(after), first_key(upto)
@@ -179,14 +184,30 @@ class TreeNode:
             label = describe_key(parent.step.frame.columns, parent.step.key)
             raise self._bad_parent(branch, label) from parent.error
         try:
-            source = self._source_under(parent)
+            self._child = self._later.pop(parent.step.key, None) or self._node_under(parent)
         except Exception as error:
             raise self._bad_parent(branch, parent.slice.label(parent.place)) from error
-        above = (*self.above, parent)
-        self._child = TreeNode(
-            source, self._tables, self._page_size, above, self.db, self.below[1:]
-        )
         return self._child
+
+    def children_after(self, key: Key, count: int) -> list["TreeNode"]:
+        """The innermost levels under the next parents in hand, up to any that is not in order."""
+        page, children = self._page, []
+        for parent in page.parents[page.next_place[key] :][:count] if page else ():
+            if isinstance(parent, Unreadable):
+                break
+            try:
+                child = self._later.get(parent.step.key) or self._node_under(parent)
+            except Exception:  # it is raised again in that parent's turn
+                break
+            self._later[parent.step.key] = child
+            if child.below:
+                break
+            children.append(child)
+        return children
+
+    def _node_under(self, parent: Parent) -> "TreeNode":
+        source, above = self._source_under(parent), (*self.above, parent)
+        return TreeNode(source, self._tables, self._page_size, above, self.db, self.below[1:])
 
     def _bad_parent(self, branch: Branch, label: str) -> BadParent:
         # The rest of this parent may belong to another shard.

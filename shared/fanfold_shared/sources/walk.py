@@ -20,6 +20,7 @@ from fanfold_shared.sources.contract import (
 )
 from fanfold_shared.sources.positions import Path, Step, decode, encode, first_key
 from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
+from fanfold_shared.sources.read_ahead import ReadAhead
 from fanfold_shared.sources.snapshot import Snapshot
 from fanfold_shared.sources.sql.tables import Tables, joining
 from fanfold_shared.sources.tree import TreeNode, labels
@@ -40,10 +41,11 @@ class Walk:
         self._site = Site(self._tables, source.db)
         self._reading = Lock()
         self._decoded = lru_cache(1)(decode)
+        self._ahead: ReadAhead | None = None
 
     def read(self, after: Position, upto: Position, size: int, txn: BatchTransaction) -> Page:
         """Up to `size` rows of one parent, or about as many in whole groups."""
-        search = _Search(after, max(1, size), txn, self._source.db)
+        search, self._ahead = _Search(after, max(1, size), txn, self._source.db), None
         return self._found_by(search, decode(after), upto)
 
     def read_on(self, page: Page, upto: Position, size: int, txn: BatchTransaction) -> Page:
@@ -53,7 +55,8 @@ class Walk:
         """
         assert isinstance(page, _Page)
         search = _Search(None, size, txn, page.db)
-        search.follow(page.node)
+        self._ahead = self._ahead or ReadAhead()
+        search.follow(page.node, self._ahead)
         with joining(txn):
             return self._found_by(search, page.node.path, upto)
 
@@ -103,10 +106,11 @@ class _Search:
         self._childless_left = CHILDLESS_PER_READ
         self._began_in: TreeNode | None = None  # the innermost level that began the transaction
         self._outer_levels: Collection[str] = ()  # the identities of those that may be read in it
+        self._ahead: ReadAhead | None = None
 
-    def follow(self, node: TreeNode) -> None:
+    def follow(self, node: TreeNode, ahead: ReadAhead) -> None:
         """Start just past this node, whose rows the transaction has handled."""
-        self._passed, self._began_in = node.path, node
+        self._passed, self._began_in, self._ahead = node.path, node, ahead
         self._childless_left = _CHILDLESS_AFTER_A_BATCH
         self._outer_levels = [step.frame.source for step in self._passed]
 
@@ -116,10 +120,7 @@ class _Search:
             level = node.level(after, upto)
             found = level.fetch(first_key(after), first_key(upto), self._size, self._txn)
             if found.items:
-                node.check_totals(upto)
-                ends_parent = found.ended and bool(node.above) and not upto
-                is_last = is_last and found.ended
-                return _Page(self._after, node, found, ends_parent, is_last)
+                return self._page_of(node, found, upto, is_last)
             self._db = node.db
             if level.reads_in(self._txn):
                 self._began_in = node
@@ -136,15 +137,31 @@ class _Search:
                 raise
             if not (branch.after or self._may_share_transaction(child)):
                 return self.empty_page(is_last=False)
-            if page := self.under(child, branch.after, branch.upto, is_last and branch.is_last):
+            is_whole, ends = (
+                not (child.below or branch.after or branch.upto),
+                is_last and branch.is_last,
+            )
+            if (
+                self._ahead
+                and is_whole
+                and (whole := self._ahead.take(node, child, self._size, self._txn))
+            ):
+                if whole.items:
+                    return self._page_of(child, whole, (), ends)
+            elif page := self.under(child, branch.after, branch.upto, ends):
                 return page
             self._childless_left -= 1
             self._passed = child.path + branch.upto
         return None
 
+    def _page_of(self, node: TreeNode, found: Slice, upto: Path, is_last: bool) -> Page:
+        node.check_totals(upto)
+        ends_parent = found.ended and bool(node.above) and not upto
+        return _Page(self._after, node, found, ends_parent, is_last and found.ended)
+
     def _may_share_transaction(self, node: TreeNode) -> bool:
         """It is on one database, and storing values or a new ceiling could wait for its lock."""
-        if not (first := self._began_in):
+        if not (first := self._began_in) or (self._ahead and self._ahead.has(node)):
             return True
         if node.source.stores_values:
             return False

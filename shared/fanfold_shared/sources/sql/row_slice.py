@@ -1,17 +1,19 @@
 """The rows of one read, with their keys."""
 
 from collections.abc import Sequence
+from copy import copy
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
 from fanfold_shared.model import codec
-from fanfold_shared.sources.positions import Key
+from fanfold_shared.sources.positions import Frame, Key
 from fanfold_shared.sources.protocol import Slice
 from fanfold_shared.sources.sql.columns import canonical
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.matching import matching
+from fanfold_shared.sources.sql.selects import Column
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
 
 if TYPE_CHECKING:
@@ -44,6 +46,17 @@ class RowSlice(Slice):
         if self.group_ends and len(self.items) > size:
             self.group_ends = [*(end for end in self.group_ends if end < size), size]
         del self.items[size:], self._rows[size:]
+
+    def part(self, which: slice, frame: Frame, where: Column | None) -> "RowSlice":
+        """Some of its rows, which are all that a level with that frame and filter has."""
+        part = copy(self)
+        part.frame, part._filter, part.ended = frame, where, True
+        part.items, part._rows = self.items[which], self._rows[which]
+        part._unit_places = [self._places[name] for name in frame.columns]
+        return part
+
+    def stored_values(self, name: str) -> list[Any]:
+        return list(map(itemgetter(self._places[name]), self._rows))
 
     def key(self, index: int) -> Key:
         row = self._rows[index]

@@ -1,14 +1,16 @@
 """`Rows`, as users write it. Making one opens no connection and costs next to nothing."""
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
-from fanfold_shared.sources.protocol import Site, Source, Survey
-from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
+from fanfold_shared.sources.sql import selects, siblings
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.rows import RowsLevel
 
@@ -72,6 +74,10 @@ class Rows(Source):
 
     def open(self, site: Site, frame: Frame | None) -> RowsLevel:
         return RowsLevel(self, site, frame)
+
+    def fetch_with(self, others: Sequence[Source], site: Site, size: int) -> list[Slice | None]:
+        alike = list(takewhile(lambda each: type(each) is Rows, [self, *others]))
+        return siblings.fetch(cast(list[Rows], alike), site, size) if alike else []
 
     def check(self, site: Site) -> None:
         self.open(site, None).check()
