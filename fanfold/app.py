@@ -96,6 +96,8 @@ class App:
         behind: Behind | None = None,
         max_runs: int = 1,
         pause_after_failures: int | None = None,
+        during: str | None = None,
+        gentle: bool = True,
     ) -> Callable[[Handler], Job]: ...
     def job(self, handler: Handler | None = None, /, **options: Any) -> Any:
         """Define a job. With `over=` its handler is `fn(batch, ctx)`, and without it `fn(ctx)`."""

@@ -38,6 +38,8 @@ GAUGES = {
     "lateness_seconds": (("job_name",), "How long the oldest run that is due has waited to start."),
     "running_seconds": (("job_name",), "The age of the oldest running run."),
     "stuck_runs": (("job_name",), "Running runs that a fault holds up."),
+    "paced_threads": (("job_name", "cause"), "The threads that a job holds back to, and why."),
+    "runs_outside_hours": (("job_name",), "Running runs that rest until their job's hours."),
     "rows_done": (("job_name",), "Rows done by running runs."),
     "rows_failed": (("job_name",), "Rows set aside by running runs."),
     "rows_left": (("job_name",), "Rows that running runs have left, as estimated."),
@@ -126,6 +128,9 @@ def _add_running(gauges: _Gauges, fleet: FleetState) -> None:
         progress = Progress(fleet, run)
         gauges.raise_to("running_seconds", fleet.now - (run.started_at or fleet.now), run.job)
         gauges.add("stuck_runs", any(each.is_fault for each in reasons.of_run(progress)), run.job)
+        gauges.add("runs_outside_hours", progress.closed_until is not None, run.job)
+        if pace := progress.pace:
+            gauges.raise_to("paced_threads", pace.threads, run.job, pace.cause)
         gauges.add("rows_done", progress.counts.totals.done, run.job)
         gauges.add("rows_failed", progress.counts.totals.failed, run.job)
         gauges.add("rows_left", progress.left, run.job)

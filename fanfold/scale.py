@@ -58,6 +58,8 @@ def _for_running_runs(fleet: FleetState, queue: str | None) -> int:
 
 
 def _threads_for(progress: Progress) -> int:
+    if progress.closed_until:
+        return 0
     if progress.settings.plain:
         return 1
     # Rows that wait out a backoff can use no thread yet.

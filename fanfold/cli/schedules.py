@@ -74,7 +74,9 @@ def _list(app: App, count: int, as_json: bool) -> None:
     registry.register(app.store, {name: app.get_job(name).definition() for name in unstored})
     now = app.store.now()
     rows = [
-        row for row in registry.listed(app.store) if row.definition["schedule"] or row.overrides
+        row
+        for row in registry.listed(app.store)
+        if row.definition["schedule"] or row.overrides.keys() & overrides.OVERRIDABLE
     ]
     listed = [_facts(app, row, now, count if as_json else 1) for row in rows]
     if as_json:

@@ -1,6 +1,7 @@
 """The checks of `fanfold doctor`: databases, broker, schema, fleet and jobs, with cures."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Literal
 
 from pydantic import BaseModel
@@ -9,7 +10,7 @@ from fanfold.app import App
 from fanfold.status import plan_preview, reasons
 from fanfold.status.fleet_state import read_fleet
 from fanfold.status.models import Reason, Text
-from fanfold_shared.db import writers
+from fanfold_shared.db import lag, writers
 from fanfold_shared.db.database import Database
 from fanfold_shared.model import lanes
 from fanfold_shared.model.error_text import in_words
@@ -46,6 +47,7 @@ def examine(app: App) -> Examination:
         if schema.outcome == "ok":
             checks += _fleet(app)
         checks += [_source(app, job) for job in app.deployment.jobs.values() if not job.is_plain]
+        checks += filter(None, map(_replica_lag, databases.distinct()))
         if any(job.names_window for job in app.deployment.jobs.values()):
             checks += filter(None, map(_open_writers, databases.distinct()))
     return Examination(ok=all(check.outcome != "fault" for check in checks), checks=checks)
@@ -81,6 +83,14 @@ def _open_writers(database: Database) -> Check | None:
         return _fault("windows", str(error), "Grant that, and retry the runs that it failed.")
     except Unreachable:  # the check of the database reports this
         pass
+    return None
+
+
+def _replica_lag(database: Database) -> Check | None:
+    with suppress(Unreachable):  # the check of the database reports this
+        if grant := lag.missing_grant(database):
+            message = f"Jobs cannot slow down for the replicas of {database}: their lag is hidden."
+            return Check(name="replicas", outcome="warning", message=message, cure=f"Run: {grant}")
     return None
 
 

@@ -45,6 +45,8 @@ class Reason(BaseModel):
         "held",
         "rate",
         "rest",
+        "hours",
+        "pace",
         "busy",
         "broker",
         "silent_node",

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from fanfold.status.fleet_state import FleetState
 from fanfold.status.models import to_datetime
+from fanfold_shared.model import lanes
 from fanfold_shared.model.allowance import Allowance
 from fanfold_shared.model.job_settings import JobSettings
+from fanfold_shared.model.pace import Pace
 from fanfold_shared.model.rows import RunRow, RunWithSettings
 from fanfold_shared.model.states import OPEN
 from fanfold_shared.store.reports import fleet as fleet_reports
@@ -77,6 +79,20 @@ class Progress:
         """Its running shards, the one that has gone longest without a checkpoint first."""
         running = fleet_reports.running(self.fleet.connection, self.run.id, by="run_id")
         return sorted(running, key=self.fleet.checkpoint_age, reverse=True)
+
+    @property
+    def closed_until(self) -> float | None:
+        """When its job's hours next begin, if it rests until then."""
+        has_rows_to_do = self.run.hook is None
+        return self.settings.closed_until(self.fleet.now, self.run.zone) if has_rows_to_do else None
+
+    @property
+    def pace(self) -> Pace | None:
+        """Its job's pace, if that is what keeps it from having more threads."""
+        pace, run = self.settings.pace, self.run
+        threads = self.fleet.live.threads(lanes.for_shard("work", run.queue, run.home))
+        is_limiting = pace and pace.threads < min(threads, self.concurrency or threads)
+        return pace if is_limiting and self.left else None
 
     @property
     def is_planning(self) -> bool:

@@ -6,13 +6,25 @@ from fanfold.status.fleet_state import SILENT_SECONDS, FleetState
 from fanfold.status.models import Reason, format_duration, to_datetime
 from fanfold.status.progress import Progress
 from fanfold_shared.model import lanes
+from fanfold_shared.model.pace import Pace
 from fanfold_shared.store.reports import fleet as fleet_reports
 from fanfold_shared.store.reports import runs, shards
 
 STUCK_SECONDS = 10.0  # a batch that runs for longer is reported as a fault
 _MOST_OF_A_KIND = 3
 _ENDED_BY_THE_LEADER = {
-    *("schedule", "start_time", "backoff", "held", "rest", "silent_node", "open_writers"),
+    *("schedule", "start_time", "backoff", "held", "rest", "hours", "silent_node", "open_writers"),
+}
+_PACE_CAUSES = {
+    "load": (
+        "more have not made the database quicker",
+        "It tries more by itself. If the database is the job's alone, set gentle=False.",
+    ),
+    "locks": (
+        "its batches wait for each other's locks",
+        "Have batches write different rows, as with by= on the column that they share.",
+    ),
+    "replica": ("a replica lags", "It speeds up by itself once the replica has caught up."),
 }
 
 NO_TICKER = Reason(
@@ -132,6 +144,15 @@ def _running(progress: Progress) -> Iterator[Reason]:
             f"{format_duration(fleet.now - run.held_since)}.{_last_error(troubles)}",
             cure="Mend what the handler depends on. The run probes, and goes on by itself.",
         )
+    if opens_at := progress.closed_until:
+        yield Reason(
+            code="hours",
+            message=f"It works only during {progress.settings.during} ({run.zone}), and goes on "
+            f"in {format_duration(opens_at - fleet.now)}.",
+            cure="Wait, or change the job's during=.",
+            is_fault=False,
+        )
+        return
     if run.rest_until > fleet.now:
         yield Reason(
             code="rest",
@@ -148,6 +169,8 @@ def _running(progress: Progress) -> Iterator[Reason]:
     owners = {shard.owner for shard in progress.running}
     yield from silent_nodes(fleet, owners | set(filter(None, map(lanes.node_of, waiting_on))))
     yield from _stuck(progress)
+    if pace := progress.pace:
+        yield _held_to(pace)
     if progress.allowance.rate and progress.left:
         yield Reason(
             code="rate",
@@ -155,6 +178,17 @@ def _running(progress: Progress) -> Iterator[Reason]:
             cure="Raise the rate if what the handler calls can take more.",
             is_fault=False,
         )
+
+
+def _held_to(pace: Pace) -> Reason:
+    if pace.threads < 1:
+        threads = f"one thread, which rests for {1 - pace.threads:.0%} of the time"
+    else:
+        threads = "one thread" if pace.threads == 1 else f"{pace.threads:g} threads"
+    why, cure = _PACE_CAUSES[pace.cause]
+    return Reason(
+        code="pace", message=f"It holds back to {threads}, as {why}.", cure=cure, is_fault=False
+    )
 
 
 def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> Iterator[Reason]:

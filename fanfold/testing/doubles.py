@@ -16,11 +16,12 @@ _ROUGH_BATCHES = 50  # after which a big fixture goes on at full speed
 
 
 def unhurried(job: Job) -> Job:
-    """The job without its backoff, its rate, or the waits that its handler asks for."""
+    """The job without its backoff, its rate, its hours, or the waits that its handler asks for."""
     double = copy.copy(job)
     double.waits_for_writers = False
     retry = Retry(job.options.retry.attempts, backoff=0, hold_for=0)
-    double.options = job.options.model_copy(update={"retry": retry, "rate": None})
+    unlimited = {"retry": retry, "rate": None, "during": None, "gentle": False}
+    double.options = job.options.model_copy(update=unlimited)
     double.handler = _without_waits(job.handler)
     double.hooks = {kind: list(map(_without_waits, hooks)) for kind, hooks in job.hooks.items()}
     return double

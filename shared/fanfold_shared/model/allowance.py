@@ -29,7 +29,7 @@ class Allowance(NamedTuple):
     @classmethod
     def of(cls, settings: JobSettings, run: RunLimits) -> "Allowance":
         is_probing = run.held_since is not None
-        concurrency = run.concurrency or settings.concurrency
+        concurrency = settings.within_pace(run.concurrency or settings.concurrency)
         return cls(
             threads=1 if is_probing or run.row_limit else concurrency,
             rate=run.rate or settings.rate,
@@ -69,5 +69,5 @@ class Allowance(NamedTuple):
 
 
 def has_shared_threads(settings: JobSettings) -> bool:
-    """Whether several of the job's runs may go at once under one `concurrency`."""
-    return settings.concurrency is not None and settings.max_runs > 1
+    """Whether several of the job's runs may go at once under one `concurrency` or pace."""
+    return settings.max_runs > 1 and settings.threads is not None

@@ -13,6 +13,7 @@ from fanfold_shared import schedules
 from fanfold_shared.model import limits
 from fanfold_shared.model.durations import to_seconds
 from fanfold_shared.model.errors import UsageError, unknown
+from fanfold_shared.model.hours import Hours
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.settings import faults_of
 from fanfold_shared.model.window_use import CodeUse, scan
@@ -45,6 +46,8 @@ class Options(BaseModel):
     behind: Behind | None = None
     max_runs: Count = 1
     pause_after_failures: Count | None = None
+    during: str | None = None
+    gentle: bool = True
 
 
 class Job:
@@ -68,6 +71,8 @@ class Job:
         if self.options.timeout is not None:
             self.timeout = to_seconds(self.options.timeout, f"The timeout of job {self.name!r}")
         self._check_function(handler, ("ctx",) if self.is_plain else ("batch", "ctx"))
+        if self.options.during is not None:
+            Hours.parse(self.options.during)
         if self.options.schedule is not None:
             schedules.check(self.options.schedule)
             try:
@@ -122,6 +127,7 @@ class Job:
             **options.model_dump(
                 include={"queue", "concurrency", "rate", "max_runs", "pause_after_failures"}
             ),
+            **options.model_dump(include={"during", "gentle"}, exclude_defaults=True),
         }
 
     def parse_params(self, stored: str) -> BaseModel | None:

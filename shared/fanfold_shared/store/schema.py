@@ -43,6 +43,7 @@ TABLE_OPTIONS: dict[str, Any] = {
     "mariadb_collate": "utf8mb4_bin",
     "sqlite_autoincrement": True,
 }
+_WITHOUT_ID = {name: value for name, value in TABLE_OPTIONS.items() if "sqlite" not in name}
 
 
 class Moment(TypeDecorator[datetime]):
@@ -95,7 +96,7 @@ jobs = Table(
     Column("namespace", String(64), nullable=False),
     Column("name", String(200), nullable=False),
     Column("definition", JSON, nullable=False),  # from the code of the process that started last
-    Column("overrides", JSON, nullable=False),  # from operators; they outrank the definition
+    Column("overrides", JSON, nullable=False),  # set by operators, or learned as it runs
     *_rate_bookings(),
     Column("rest_until", Double, nullable=False, server_default="0"),  # as `RetryAfter` asked
     Column("due_at", Double),  # when a ticker should next look at the schedule
@@ -183,7 +184,7 @@ keys = Table(
     metadata,
     Column("job_id", BigInteger, primary_key=True, autoincrement=False),
     Column("key", String(200), primary_key=True),
-    **{name: value for name, value in TABLE_OPTIONS.items() if name != "sqlite_autoincrement"},
+    **_WITHOUT_ID,
 )
 
 # The progress table. A shard is the range (after, upto] with a cursor. model/states.py explains
@@ -270,6 +271,16 @@ evictions = Table(
     Column("tag", String(32), nullable=False),
     Column("created_at", Double, nullable=False),
     **TABLE_OPTIONS,
+)
+
+# How hard the fleet may work each database that its jobs write to.
+paces = Table(
+    "fanfold_paces",
+    metadata,
+    Column("namespace", String(64), primary_key=True),
+    Column("address", String(64), primary_key=True),  # a digest of its host, port and name
+    Column("state", JSON, nullable=False),  # a DatabasePace, from model/pace.py
+    **_WITHOUT_ID,
 )
 
 leaders = Table(

@@ -13,6 +13,7 @@ from fanfold_shared.store import registry
 from fanfold_shared.store.core import IDLE, Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import runs, shards
+from fanfold_shared.store.work import rests
 from fanfold_shared.store.work.shards import IS_DUE, Claim
 
 _READY = (
@@ -123,7 +124,7 @@ def shuts_a_run_out(store: Store, job_id: int) -> bool:
 
 def _free_in_job(change: Change, job: LockedJob) -> int:
     taken = change.execute(_ACTIVE_IN_JOB, {"job": job.id}).scalar_one()
-    return (job.settings.concurrency or 0) - taken
+    return (job.settings.threads or 0) - taken
 
 
 def refill(change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCount]) -> None:
@@ -132,6 +133,8 @@ def refill(change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCo
     fleet = change.store.fleet(change.connection)
     allowance = Allowance.of(job.settings, run)
     allowed = _free_threads(change, job, run, unfinished)
+    if rests.keep_hours(change, job, run.zone):
+        unfinished = [group for group in unfinished if group.kind not in ("plan", "work")]
     for lane in sorted({group.lane for group in unfinished}):
         here = [group for group in unfinished if group.lane == lane]
         active = sum(group.shards for group in here if group.state in ACTIVE)

@@ -1,11 +1,15 @@
-"""`RetryAfter` rests a whole job: until the rest ends, no process starts any of its rows.
+"""`RetryAfter` and `during=` rest a whole job: until the rest ends, no process starts any rows.
 
 Settling queues none of its shards, one that was queued already is handed back when it is claimed,
 and each balancer tells the shards that are running.
 """
 
 from fanfold_shared.store import registry
-from fanfold_shared.store.core import REVISED, Store
+from fanfold_shared.store.core import REVISED, Change, Store
+from fanfold_shared.store.registry import LockedJob
+
+# Outside its hours a job rests for this long at a time, so that new hours soon take effect.
+_RENEWED_SECONDS = 10.0
 
 
 def begin(store: Store, job_id: int, seconds: float) -> None:
@@ -14,3 +18,14 @@ def begin(store: Store, job_id: int, seconds: float) -> None:
         if job.now + seconds > job.row.rest_until:
             registry.write(change, job.id, rest_until=job.now + seconds)
             change.notifications.add(REVISED)
+
+
+def keep_hours(change: Change, job: LockedJob, zone: str) -> bool:
+    """Rest the job if it is outside its hours, and say whether it is."""
+    if (opens_at := job.settings.closed_until(job.now, zone)) is None:
+        return False
+    if job.row.rest_until < min(job.now + _RENEWED_SECONDS / 2, opens_at):
+        registry.write(change, job.id, rest_until=min(job.now + _RENEWED_SECONDS, opens_at))
+        if job.row.rest_until < job.now:
+            change.notifications.add(REVISED)
+    return True

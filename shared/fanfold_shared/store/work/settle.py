@@ -156,6 +156,8 @@ def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = Fals
             case Action.PAUSE_CANARY:
                 pause(change, run, row_limit=None)
             case Action.REFILL:
+                if run.held_since and job.settings.closed_until(job.now, run.zone):
+                    revise(change, run, held_since=None)  # no probe could end it before `hold_for`
                 allowance.refill(change, job, run, counts)
                 _set_next_visit(change, job, run, counts, roll_up)
             case Action.CALL_ON_SUCCESS | Action.CALL_ON_FAILURE:
@@ -295,6 +297,7 @@ def _start_shard(change: Change, job: LockedJob, run: RunRow, kind: ShardKind) -
     """Create a shard that spans its whole source: a run's first, or a hook."""
     lane = lanes.for_shard(kind, run.queue, run.home)
     must_wait = kind == "work" and Allowance.of(job.settings, run).threads is not None
+    must_wait |= kind in ("plan", "work") and job.settings.during is not None
     shard = {
         "namespace": run.namespace,
         "run_id": run.id,

@@ -54,6 +54,8 @@ def _examine(change: Change, job: LockedJob, run_id: int, seconds: float) -> Non
     # A plain job or a hook has no checkpoints to go by. `timeout=` bounds those.
     if any(_is_one_long_call(job, group) for group in unfinished):
         latest = job.now
+    if job.settings.during:  # resting outside its hours is no stall
+        latest = max(latest, min(job.row.rest_until, job.now))
     if latest > job.now - seconds:
         settle.write_run(change, run_id, progressed_at=latest)
         return
