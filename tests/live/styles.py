@@ -147,6 +147,47 @@ def text_write_back(tables, batch, ctx, pause):
     ctx.db.execute(sa.text(update), values)
 
 
+def _key_of(tables, row):
+    return {key.name: getattr(row, key.name) for key in tables.accounts.primary_key}
+
+
+def _bulk_update(tables, batch, ctx, pause, table, **changes):
+    rows = [
+        _key_of(tables, row)
+        | {"cents": grown(row.cents)}
+        | {name: change(row) for name, change in changes.items()}
+        for row in _one_by_one(batch, pause)
+    ]
+    ctx.update(table, rows)
+
+
+def bulk_write_back(tables, batch, ctx, pause):
+    _bulk_update(tables, batch, ctx, pause, tables.accounts)
+
+
+def bulk_model(tables, batch, ctx, pause):
+    _bulk_update(tables, batch, ctx, pause, tables.Account)
+
+
+def bulk_other_table(tables, batch, ctx, pause):
+    cents, paid = dict(ctx.db.execute(tables.owners.select()).all()), Counter()
+    for row in _one_by_one(batch, pause):
+        paid[row.owner_id] += row.number
+    ctx.update(tables.owners.name, [{"id": n, "cents": cents[n] + paid[n]} for n in sorted(paid)])
+
+
+def bulk_move(tables, batch, ctx, pause):
+    _bulk_update(
+        tables, batch, ctx, pause, tables.accounts, tier=lambda row: min(row.tier + 1, TOP_TIER)
+    )
+
+
+def bulk_insert_into_source(tables, batch, ctx, pause):
+    bulk_write_back(tables, batch, ctx, pause)
+    numbers = (row.number + OFFSPRING for row in batch if row.number < 3 * OFFSPRING)
+    ctx.insert(tables.accounts, map(tables.new_account, numbers))
+
+
 def other_table(tables, batch, ctx, pause):
     owners = tables.owners
     for row in batch:
@@ -298,6 +339,11 @@ STYLES = {
     "Core write-back": Style(core_write_back, grow, _ANY),
     "Core JSON in place": Style(core_json, grow_wallet, ("table", "join"), "wallet"),
     "text write-back": Style(text_write_back, grow, _ANY),
+    "ctx.update": Style(bulk_write_back, grow, _ANY),
+    "ctx.update of a model": Style(bulk_model, grow, _ANY),
+    "ctx.update of another table": Style(bulk_other_table, pay_owner, _ANY, **_ON_OWNER),
+    "ctx.update of by= column": Style(bulk_move, promote, _ANY, may_be_refused=True, walk="by"),
+    "insert into source in bulk": Style(bulk_insert_into_source, beget, _ANY, may_be_refused=True),
     "other table": Style(other_table, pay_owner, _ANY, **_ON_OWNER),
     "parent write-back": Style(parent_write_back, pay_owner, _ANY, walk="then", **_ON_OWNER),
     "joined write-back": Style(joined_write_back, pay_owner, ("join",), **_ON_OWNER),

@@ -18,6 +18,7 @@ AT_RISK = [
     Case("ORM attribute", "model", (Write("deposit", 1),)),
     Case("ORM joined", "joinedload", (Write("deposit", 1),)),
     Case("text write-back", "name", (Write("deposit", 1),)),
+    Case("ctx.update", "table", (Write("deposit", 1),)),
     Case("other table", "table", (Write("deposit", 1),)),
     Case("set delete", "table", (Write("renew", 1),)),
 ]

@@ -1,6 +1,8 @@
 """What each database has to offer, so that many rows travel in one statement."""
 
 from collections.abc import Sequence
+from itertools import repeat
+from operator import is_
 from typing import Any, NamedTuple, Protocol
 
 
@@ -18,6 +20,11 @@ class Carrier(Protocol):
         """None if the server would take these values otherwise together than one by one."""
 
     def send(self, cursor: Any, packed: Packed, values: list[list[Any]]) -> None: ...
+
+
+def is_constant(values: Sequence[Any]) -> bool:
+    """Whether all are one object, as a default or the run's date is."""
+    return all(map(is_, values, repeat(values[0])))
 
 
 def kinds_of(values: Sequence[Any]) -> set[type]:

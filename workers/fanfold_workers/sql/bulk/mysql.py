@@ -8,7 +8,13 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from fanfold_workers.sql.bulk.carrier import Carrier, Packed, are_exact_as_floats, kinds_of
+from fanfold_workers.sql.bulk.carrier import (
+    Carrier,
+    Packed,
+    are_exact_as_floats,
+    is_constant,
+    kinds_of,
+)
 from fanfold_workers.sql.bulk.template import Template
 
 _TABLE = "table_schema = coalesce(:schema, database()) AND table_name = :name"
@@ -90,6 +96,8 @@ class Updates:
 
 
 def _literals(values: list[Any], driver: Any) -> list[str]:
+    if is_constant(values):
+        return [driver.escape(values[0])] * len(values)
     return list(map(str if set(map(type, values)) == {int} else driver.escape, values))
 
 

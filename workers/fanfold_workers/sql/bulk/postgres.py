@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from psycopg.adapt import PyFormat, Transformer
 
-from fanfold_workers.sql.bulk.carrier import Packed, are_exact_as_floats, kinds_of
+from fanfold_workers.sql.bulk.carrier import Packed, are_exact_as_floats, is_constant, kinds_of
 from fanfold_workers.sql.bulk.template import Template
 
 _UNTYPED = 0  # the oid with which the driver sends text and NULL, for the server to infer a type
+_CONSTANT = ""  # in place of a type, for a slot that stays an ordinary parameter
 _NUMBERS = ("int2", "int4", "int8", "numeric", "float8")  # each takes in those before it
 _BEFORE_ROW, _ON_INSERT, _ON_UPDATE = 3, 4, 16  # bits of pg_trigger.tgtype
 
@@ -82,33 +83,40 @@ class Arrays:
 
     def pack(self, values: list[list[Any]], driver: Any) -> Packed | None:
         packed = Packed([], [])
-        for each, inferred in zip(values, self._inferred, strict=True):
+        for place, each in enumerate(values):
+            # One array at least has to tell how many rows there are.
+            if is_constant(each) and (any(packed.types) or place < len(values) - 1):
+                packed.texts.append([""] * len(each))
+                packed.types.append(_CONSTANT)
+                continue
             texts, names = _elements(each, driver)
-            if len(names) > 1 and kinds_of(each) in ({int}, {int, Decimal}, {int, float}):
-                is_exact = "float8" not in names or are_exact_as_floats(each)
-                names = {max(names, key=_NUMBERS.index)} if is_exact else names
-            name = names.pop() if names else "unknown"
-            if names or not (name := inferred if name == "unknown" else name):
+            if not (name := _common_type(each, names, self._inferred[place])):
                 return None
             packed.texts.append(texts)
             packed.types.append(name)
         return packed
 
     def send(self, cursor: Any, packed: Packed, values: list[list[Any]]) -> None:
-        template = self._template
-        names = [f"fanfold_{place}" for place in range(len(values))]
-        sql = template.filled([f"({n}::{t})" for n, t in zip(names, packed.types, strict=True)])
-        # Numbers are quicker to read as what they are. Others may be arrays, which cannot nest.
-        arrays = (f"unnest(%s::{each if each in _NUMBERS else 'text'}[])" for each in packed.types)
-        given = f"FROM (SELECT {', '.join(arrays)}) AS fanfold_rows ({', '.join(names)})"
-        sql = sql.replace("%", "%%")
-        if template.is_update:
+        slots, arrays, parameters = [], [], {}
+        for place, type_ in enumerate(packed.types):
+            name = f"fanfold_{place}"
+            if type_ == _CONSTANT:
+                slots.append(f"%({name})s")
+                parameters[name] = values[place][0]
+                continue
+            # Numbers are quicker to read as what they are. Others may be arrays, which cannot nest.
+            arrays.append(f"unnest(%({name})s::{type_ if type_ in _NUMBERS else 'text'}[]) {name}")
+            slots.append(f"({name}::{type_.replace('%', '%%')})")
+            parameters[name] = f"{{{','.join(packed.texts[place])}}}"
+        sql = self._template.sql.replace("%%", "%%%%") % tuple(slots)
+        given = f"FROM (SELECT {', '.join(arrays)}) AS fanfold_rows"
+        if self._template.is_update:
             head, _, matches = sql.rpartition(" WHERE ")
             sql = f"{head} {given} WHERE {matches}{self._range(matches, values)}"
         else:
             head, _, row = sql.partition(") VALUES (")
             sql = f"{head}) SELECT {row[:-1]} {given}"
-        cursor.execute(sql, [f"{{{','.join(each)}}}" for each in packed.texts], prepare=False)
+        cursor.execute(sql, parameters, prepare=False)
 
     def _range(self, matches: str, values: list[list[Any]]) -> str:
         """Without it the planner reads the whole table for a batch that is a hundredth of it."""
@@ -138,6 +146,16 @@ def _elements(values: list[Any], driver: Any) -> tuple[list[str], set[str | None
         unread = iter(texts)
         texts = ["NULL" if value is None else next(unread) for value in values]
     return texts, {_type_name(oid, driver) for oid in set(transformer.types or ())}
+
+
+def _common_type(values: list[Any], names: set[str | None], inferred: str | None) -> str | None:
+    if len(names) <= 1:
+        name = next(iter(names), "unknown")
+        return inferred if name == "unknown" else name
+    is_exact = "float8" not in names or are_exact_as_floats(values)
+    if is_exact and kinds_of(values) in ({int}, {int, Decimal}, {int, float}):
+        return max(names, key=_NUMBERS.index)
+    return None
 
 
 def _type_name(oid: int, driver: Any) -> str | None:
