@@ -73,12 +73,14 @@ def accrue(batch, ctx):
     """`ctx.db` is on the region's database."""
     _region, user = ctx.parents
     parts = sum(holding.cents * holding.basis_points for holding in batch)
-    ctx.db.execute(accruals.insert(), {"run_id": ctx.run_id, "user_id": user.id, "parts": parts})
+    ctx.insert(accruals, {"run_id": ctx.run_id, "user_id": user.id, "parts": parts})
     # This writes back what it read. If a deposit came in between, Fanfold does the batch again.
-    for holding in batch:
-        if holding.new_cents:
-            invested = {"cents": holding.cents + holding.new_cents, "new_cents": 0}
-            ctx.db.execute(holdings.update().where(holdings.c.id == holding.id).values(invested))
+    invested = [
+        {"id": holding.id, "cents": holding.cents + holding.new_cents, "new_cents": 0}
+        for holding in batch
+        if holding.new_cents
+    ]
+    ctx.update(holdings, invested)
 
 
 @accrue.on_success
@@ -86,11 +88,11 @@ def pay(ctx):
     """`ctx.db` is on the books, where the outermost source is."""
     cents = (sa.func.sum(accruals.c.parts) + PARTS_PER_CENT // 2) // PARTS_PER_CENT
     owed = sa.select(accruals.c.user_id, cents).where(accruals.c.run_id == ctx.run_id)
+    day = ctx.scheduled_for.date()
     for region in REGIONS:
         with app.engine(region).connect() as db:
             sums = db.execute(owed.group_by(accruals.c.user_id)).all()
-        lines = [{"user_id": user, "cents": int(cents)} for user, cents in sums]
-        ctx.db.execute(ledger.insert().values(day=ctx.scheduled_for.date()), lines)
+        ctx.insert(ledger, [{"day": day, "user_id": user, "cents": int(due)} for user, due in sums])
 
 
 def load():

@@ -26,8 +26,14 @@ def compensate(batch, ctx):
         flown[flight.carrier, flight.tailnum] += 1
         owed[flight.carrier, flight.tailnum] += compensation(flight)
     lines = [
-        {"carrier": carrier, "tailnum": tail, "flights": count, "dollars": owed[carrier, tail]}
+        {
+            "run_id": ctx.run_id,
+            "carrier": carrier,
+            "tailnum": tail,
+            "flights": count,
+            "dollars": owed[carrier, tail],
+        }
         for (carrier, tail), count in flown.items()
     ]
-    ctx.db.execute(ledger.insert().values(run_id=ctx.run_id), lines)  # commits with the progress
+    ctx.insert(ledger, lines)  # commits with the progress
     ctx.add("dollars", owed.total())
