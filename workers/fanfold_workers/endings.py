@@ -1,6 +1,7 @@
 """The ways in which a worker's time with a shard ends."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fanfold_shared.db.faults import is_transient
@@ -86,9 +87,18 @@ def find_culprit(
 
 
 def isolate(
-    node: Node, claim: Claim, walk: Walk, culprit: Culprit, error: BaseException, retry: Retry
+    node: Node,
+    claim: Claim,
+    walk: Walk,
+    culprit: Culprit,
+    error: BaseException,
+    retry: Retry,
+    also: Callable[[Change, list[Child]], None] = lambda change, rest: None,
 ) -> None:
-    """Shrink the shard to its culprit, to be tried again or set aside. The rest goes on."""
+    """Shrink the shard to its culprit, to be tried again or set aside. The rest goes on.
+
+    `also` writes in the same transaction, before anyone can claim either.
+    """
     if isinstance(error, BadParent):
         error = error.__cause__ or error
     may_be_outage = claim.row.kind == "work" and not isinstance(error, Permanent)
@@ -125,6 +135,7 @@ def isolate(
         if may_be_outage:
             is_from_network = failure.is_from_network(error) or is_transient(error)
             outages.after_failure(change, job, claim.row.run_id, is_from_network)
+        also(change, rest)
 
     leave(node, claim, write)
 

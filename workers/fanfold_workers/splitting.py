@@ -72,7 +72,7 @@ def give_away(
             rows_left = max(sum(piece.rows for piece in counted), 1)
         threads = node.store.fleet().threads(claim.work_lane)
         waves = sizing.waves(rows_left, row_seconds, idle, threads, round_trip)
-        children = _pieces(walk, at, claim.upto, rows_left, waves)
+        children = pieces(walk, at, claim.upto, rows_left, waves)
     except Exception as error:  # nothing is written yet, so the shard just goes on whole
         log.info("Could not split the shard: %s", in_words(error), extra=about(claim))
         return None
@@ -82,16 +82,16 @@ def give_away(
     return split
 
 
-def _pieces(
+def pieces(
     walk: Walk, after: Position, upto: Position, rows_left: int, waves: list[tuple[int, int]]
 ) -> list[Child]:
     children: list[Child] = []
     for rows, count in waves:
-        pieces = walk.cut(after, upto, rows, count)
-        children += [Child(piece.upto, piece.rows) for piece in pieces]
-        if not pieces:
+        cut = walk.cut(after, upto, rows, count)
+        children += [Child(piece.upto, piece.rows) for piece in cut]
+        if not cut:
             # Nothing is left, so the last piece, if any, takes the empty end of the range.
             return children[:-1] + [child._replace(upto=upto) for child in children[-1:]]
-        if (after := pieces[-1].upto) == upto:
+        if (after := cut[-1].upto) == upto:
             return children
     return [*children, Child(upto, max(rows_left - sum(child.size for child in children), 0))]

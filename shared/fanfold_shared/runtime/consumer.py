@@ -122,7 +122,7 @@ class Consumer:
                 if claim is None:
                     log.debug("Dropped a message for shard %d, which is not queued", shard_id)
                 while claim:
-                    claim = self._hold(claim)
+                    claim = self.hold(claim)
             except Exception as error:
                 # A poll finds it again, or `Upkeep` gives it back if it was claimed.
                 trace = not is_expected(error)
@@ -153,7 +153,7 @@ class Consumer:
                 self._poll_at = time.monotonic() + _POLL_SECONDS
             return self._overdue.pop(0) if self._overdue else None
 
-    def _hold(self, claim: Claim) -> Claim | None:
+    def hold(self, claim: Claim) -> Claim | None:
         held = (claim.id, claim.row.epoch)
         self._node.held.add(held)
         try:

@@ -10,19 +10,19 @@ from fanfold_shared.store.core import Store
 from fanfold_shared.store.schema import chunks
 
 
-def _digest(scope: str) -> str:
+def digest(scope: str) -> str:
     return hashlib.sha256(scope.encode(errors="surrogatepass")).hexdigest()
 
 
 def read(store: Store, run_id: int, scope: str, number: int) -> str | None:
-    query = select(chunks.c.content).filter_by(run_id=run_id, scope=_digest(scope), number=number)
+    query = select(chunks.c.content).filter_by(run_id=run_id, scope=digest(scope), number=number)
     with store.reading() as connection:
         content: str | None = connection.scalar(query)
         return content
 
 
 def write(store: Store, run_id: int, scope: str, contents: Iterable[str]) -> None:
-    this = {"run_id": run_id, "scope": _digest(scope)}
+    this = {"run_id": run_id, "scope": digest(scope)}
     # Whoever stores the first chunk stores them all.
     with suppress(exc.IntegrityError), store.change() as change:
         for number, content in enumerate(contents):

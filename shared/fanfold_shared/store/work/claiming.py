@@ -117,6 +117,19 @@ def close_and_claim_next(store: Store, last: Claim) -> Claim | None:
     return _claim_of(row, last.owner) if row and row.id else None
 
 
+def claim_rest(change: Change, claim: Claim) -> Claim:
+    """Take what `shrink` has just cut from the shard's end, before anyone else can."""
+    rest = change.execute(select(shards.c.id).where(*owned.rest_of(claim))).scalar_one()
+    return claim_by_id(change, rest, claim.owner)
+
+
+def claim_by_id(change: Change, shard_id: int, owner: Owner) -> Claim:
+    """For a shard that this transaction has made, or has written under its fence."""
+    row = _take(change, _TAKE_BY_ID, {"wanted": shard_id, **_named(owner)})
+    assert row
+    return _claim_of(row, owner)
+
+
 def _named(owner: Owner) -> dict[str, Any]:
     return {"by_node": owner.node, "by_thread": owner.thread}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Double, Update, bindparam, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Double, Update, bindparam, insert, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model import lanes, limits
@@ -243,6 +243,20 @@ def _add(
         rows.sort(key=itemgetter("size"), reverse=True)
     if rows:
         change.execute(_ADD, rows)
+
+
+def pin(connection: Connection, claim: Claim, *, with_rest: bool) -> None:
+    """Keep the shard to its owner's process, and with it any that were just cut from its end."""
+    lane = lanes.private("work", claim.owner.node)
+    _fenced(connection, _AT_EPOCH, claim, lane=lane)
+    if with_rest:
+        connection.execute(update(shards).where(*rest_of(claim)).values(lane=lane))
+
+
+def rest_of(claim: Claim) -> tuple[ColumnElement[bool], ...]:
+    """Matches the new shard that ends where the claim's did, just after `shrink`."""
+    is_new = shards.c.run_id == claim.row.run_id, shards.c.state == "ready", shards.c.id > claim.id
+    return *is_new, shards.c.upto == claim.upto
 
 
 def close(connection: Connection, claim: Claim) -> None:
