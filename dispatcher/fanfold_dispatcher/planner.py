@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
+from fanfold_dispatcher import since
 from fanfold_shared.runtime.consumer import Consumer, leave, release
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
@@ -40,6 +41,8 @@ class Planner:
     def _plan(self, claim: Claim) -> None:
         run = self._runs.open(claim)
         source = run.source(claim)
+        if source.since is not None and claim.progress.cursor is None:
+            since.begin(self._node, run, source, claim)
         walk = run.walk(source)
         if source.is_per_worker:
             return self._broadcast(claim, run, walk)

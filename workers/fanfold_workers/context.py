@@ -94,5 +94,7 @@ class Context(RunContext):
             identity = self._batch.page.identity(item)
         # Manual runs can share an instant, and each is an occasion of its own.
         slot = row.token if row.run_origin == "manual" else row.scheduled_for.astimezone(UTC)
-        parts = (row.namespace, row.job, str(slot), row.kind, identity)
+        # Under since= a later run may finish this one's rows, so their stamps are the occasion.
+        occasion = "" if not is_one_call and self._facts.follows_stamps else str(slot)
+        parts = (row.namespace, row.job, occasion, row.kind, identity)
         return hashlib.sha256("\n".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]

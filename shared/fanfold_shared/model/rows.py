@@ -97,6 +97,7 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     alerted_at: float | None
     pruned_at: float | None
     is_pruning: bool
+    taken_by: int | None
     wake_at: float | None
 
 

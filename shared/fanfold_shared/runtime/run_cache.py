@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from datetime import datetime
 from functools import lru_cache
 
 from sqlalchemy import Connection
@@ -19,6 +20,7 @@ from fanfold_shared.sources import Rows, Source, Walk
 from fanfold_shared.sources.sql.tables import Tables
 from fanfold_shared.store import live_code
 from fanfold_shared.store.work import chunks, shards
+from fanfold_shared.store.work.marks import StoredOwnChanges
 from fanfold_shared.store.work.shards import Claim
 
 _RUNS_REMEMBERED = 32
@@ -41,9 +43,12 @@ class OpenRun:
         self.counter_names: set[str] = set()
         self._node = node
         self._row = claim.row
-        self._shape: str | None = claim.row.shape
+        self.shape: str | None = claim.row.shape
         self._source: Source | None = None
-        self._tables = Tables(self)
+        self.tables = Tables(self)
+        databases = node.deployment.databases
+        self.tables.own_changes = StoredOwnChanges(node.store, databases, claim.row.job_id)
+        self._changes: Closing | None = None
         self._opening = threading.Lock()
         hooks = [kind for kind, functions in job.hooks.items() if functions]
         if not set(hooks) <= set(claim.settings.hooks):  # older code has started since
@@ -66,6 +71,13 @@ class OpenRun:
         with self._waiting:
             if not self._closing.is_closed:
                 self._closing.require(job.code_use.words)
+
+    def wait_for_changes(self, stamped_at: datetime) -> None:
+        """Postpones the shard until nobody can commit a stamp that was made by then."""
+        databases = self._node.deployment.databases.distinct()
+        self._changes = self._changes or Closing(databases, stamped_at, "range of changes")
+        if self.job.waits_for_writers:
+            self._changes.require(self.job.code_use.words)
 
     def _must_close_window(self) -> bool:
         is_empty = self._row.window_start == self._row.window_end
@@ -103,13 +115,15 @@ class OpenRun:
                 self._source = source_of(self.job, self.facts, store.database.connect)
             source = self._source
             shape = json.dumps([source.shape, source.db])
-            self._shape = self._shape or claim.row.shape
-            if self._shape is None and not (self.job.is_plain and self.facts.params is None):
+            self.shape = self.shape or claim.row.shape
+            if self.shape is None and not (self.job.is_plain and self.facts.params is None):
                 params = params_as_json(self.facts.params)
-                self._shape, params = shards.fix_run(store, self._row.run_id, shape, params)
+                self.shape, params = shards.fix_run(store, self._row.run_id, shape, params)
                 self.facts = self._facts(params)
-        if self._shape not in (None, shape):
-            raise OtherShape(f"the run is over {self._shape}, and its code has {shape}")
+            if source.since is not None:
+                self.facts = self.facts._replace(follows_stamps=True)
+        if self.shape not in (None, shape):
+            raise OtherShape(f"the run is over {self.shape}, and its code has {shape}")
         return source
 
     def is_one_call(self, claim: Claim) -> bool:
@@ -123,7 +137,7 @@ class OpenRun:
         return recorded or (over.db if isinstance(over, Source) else None)
 
     def walk(self, source: Source) -> Walk:
-        return Walk(source, self._tables)
+        return Walk(source, self.tables)
 
     def broadcast_lanes(self) -> list[str]:
         """The lane of each worker that is alive on the run's queue, and has the job."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
@@ -22,6 +22,7 @@ class RunFacts(NamedTuple):
     window: Window
     params: Any
     check_window: Callable[[], None] = lambda: None  # raises if user code may not read it yet
+    follows_stamps: bool = False  # its source has since=
 
 
 class RunContext:
@@ -29,9 +30,12 @@ class RunContext:
 
     def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
         self.run_id, self.scheduled_for = facts.run_id, facts.scheduled_for
-        self.params = facts.params
         self._facts = facts
         self._connect = connect
+
+    @cached_property
+    def params(self) -> Any:
+        return self._facts.params
 
     @property
     def window(self) -> Window:
@@ -62,5 +66,11 @@ def source_of(job: Job, facts: RunFacts, connect: Callable[[], Connection]) -> S
         raise UsageError(
             f"over= of job {job.name!r} returned {source!r:.60}. "
             "Return Rows(...), Items(...), Range(...) or Broadcast()."
+        )
+    if source.since is not None and "params" in vars(ctx):
+        raise UsageError(
+            f"over= of job {job.name!r} reads ctx.params, and since= keeps one mark for the job, "
+            "so a run would pass over the changes that other params choose. Define a job for "
+            "each choice, or read the params in the handler."
         )
     return source

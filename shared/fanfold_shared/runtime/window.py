@@ -32,7 +32,8 @@ class WindowNotClosed(Postponed):
 class Closing:
     """One run's window, on its way to being closed."""
 
-    def __init__(self, databases: Sequence[Database], end: datetime) -> None:
+    def __init__(self, databases: Sequence[Database], end: datetime, what: str = "window") -> None:
+        self._what = what
         self._databases = databases
         self._end = end
         self.is_closed = False
@@ -52,7 +53,7 @@ class Closing:
             self._written = {log: at for each in servers for log, at in each.written.items()}
         for replica in self._replicas:
             if replicas.lacks(replica, self._written):
-                why = f"Its window waits for the replica {replica} to catch up."
+                why = f"Its {self._what} waits for the replica {replica} to catch up."
                 raise WindowNotClosed(self._pause(replica), why)
         self.is_closed = True
 
@@ -63,11 +64,11 @@ class Closing:
 
     def _require_writers_ended(self, database: Database, words: Collection[str]) -> None:
         if (early := self._deadline - writers.now_on(database)) >= 0:
-            why = f"Its window ends at {self._end}, and is read {GRACE_SECONDS:g} s after that."
+            why = f"Its {self._what} ends at {self._end}, and is read {GRACE_SECONDS:g} s later."
             raise WindowNotClosed(early, why)
         if owners := writers.open_since(database, self._deadline, words):
             raise WindowNotClosed(
                 self._pause(database),
-                f"Its window waits for transactions on {database} that were open at its end: "
+                f"Its {self._what} waits for transactions on {database} that were open at its end: "
                 f"{', '.join(owners[:_OWNERS_NAMED])}.",
             )

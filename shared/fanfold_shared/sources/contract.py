@@ -107,6 +107,23 @@ class Surroundings(Protocol):
         """How many workers a `Broadcast` goes to."""
 
 
+DIGEST_BYTES = 12
+
+
+class OwnChanges(Protocol):
+    """Digests of the rows that a job with `since=` has itself stamped, by stamp as a number."""
+
+    def any_in(self, low: float, high: float) -> bool: ...
+
+    def digests(self, low: float, high: float) -> set[bytes]:
+        """At least those of this span."""
+
+    def add(
+        self, batch: Connection, db: str | None, low: float, high: float, digests: Sequence[bytes]
+    ) -> None:
+        """Store them no later than the batch, which writes to `db`, commits."""
+
+
 class BadParent(Exception):
     """One parent could not be read, or the source under it made. `__cause__` says why."""
 

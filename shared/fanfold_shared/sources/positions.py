@@ -13,12 +13,21 @@ from fanfold_shared.sources.contract import Position
 Key = tuple[Any, ...]
 
 
+class StampRange(NamedTuple):
+    """The changes that a run over `since=` answers for. None lies below every stamp."""
+
+    is_first: bool
+    after: Any
+    upto: Any
+
+
 class Frame(NamedTuple):
     """What gives a level's keys their meaning. A walk adopts it from its bounds."""
 
     source: str
     columns: tuple[str, ...]
     end: Any  # what stays fixed for the run, such as the highest key when it began
+    stamps: StampRange | None = None
 
 
 class Step(NamedTuple):
@@ -31,7 +40,10 @@ Path = tuple[Step, ...]
 
 def encode(path: Path) -> str:
     return codec.dumps(
-        [[frame.source, list(frame.columns), frame.end, list(key)] for frame, key in path]
+        [
+            [frame.source, list(frame.columns), frame.end, list(key), *(frame.stamps or ())]
+            for frame, key in path
+        ]
     )
 
 
@@ -39,8 +51,10 @@ def decode(position: Position) -> Path:
     if position is None:
         return ()
     return tuple(
-        Step(Frame(source, tuple(columns), end), tuple(key))
-        for source, columns, end, key in codec.loads(position)
+        Step(
+            Frame(source, tuple(columns), end, StampRange(*stamps) if stamps else None), tuple(key)
+        )
+        for source, columns, end, key, *stamps in codec.loads(position)
     )
 
 

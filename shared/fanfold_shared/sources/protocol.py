@@ -139,6 +139,7 @@ class Source(ABC):
 
     db: str | None = None
     below: tuple[Callable[[Any], "Source"], ...] = ()
+    since: Any = None  # the column whose stamps show what has changed since the job's last run
     is_per_worker = False  # whether each live worker gets one item, as with Broadcast
     stores_values = False  # whether opening it writes to Fanfold's own database
 

@@ -12,6 +12,8 @@ KeysOf = Callable[[Sequence[str]], list[Any]]
 Comparison = Callable[[Connection], bool]
 # Whether all are true on another connection, which sees nothing of the batch's writes.
 HoldOutside = Callable[[Sequence[Comparison]], bool]
+# Stores what a batch, which writes to this database, has made of its rows.
+Record = Callable[[str | None], None]
 
 FILTERED = "/* batch.where, filtered */"  # marks SQL that finds the batch's rows by their filter
 
@@ -28,6 +30,10 @@ class Snapshot(Protocol):
     @property
     def tables(self) -> Set[str]:
         """Those that the items were read from, with those of related ORM objects."""
+
+    @property
+    def follows_stamps(self) -> bool:
+        """Whether its source has `since=`."""
 
     def set_parents(self, parents: Sequence["Snapshot"]) -> None:
         """A row that is given to another parent would be met again under that one."""
@@ -50,6 +56,9 @@ class Snapshot(Protocol):
         self, count: int, connection: Connection, assigned: Set[str], outside: HoldOutside
     ) -> None:
         """Refuse a `FILTERED` statement if the batch has taken rows out of the source's filter."""
+
+    def own_changes(self, count: int, connection: Connection) -> Record | None:
+        """Under `since=`, look at the rows as the batch leaves them, before they are compared."""
 
     def unsaved(self, written: Set[str]) -> str | None:
         """The class of an ORM object that the handler changed, and that nothing will save."""

@@ -19,7 +19,7 @@ from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.reports.runs import newest_in_state
-from fanfold_shared.store.schema import alerts, chunks, jobs, receipts, runs, shards
+from fanfold_shared.store.schema import alerts, chunks, jobs, marks, receipts, runs, shards
 from fanfold_shared.store.work import settle
 
 RUNS_PER_BATCH = 100
@@ -46,7 +46,10 @@ class OldShard(Protocol):
 
 def mark(store: Store, cutoff: float) -> int:
     """Begin to prune runs that ended before the cutoff. Returns how many were due."""
-    is_old = (runs.c.pruned_at.is_(None), runs.c.ended_at < cutoff, runs.c.state.in_(FINAL))
+    # The next run of a job with since= takes over what such a run has left, however late it comes.
+    is_owed = (runs.c.state != "succeeded") & exists().where(marks.c.run_id == runs.c.id)
+    has_ended = (runs.c.ended_at < cutoff, runs.c.state.in_(FINAL))
+    is_old = (runs.c.pruned_at.is_(None), *has_ended, ~is_owed)
     query = select(runs.c.id, runs.c.job_id).where(runs.c.namespace == store.namespace, *is_old)
     with store.reading() as connection:
         found = connection.execute(query.order_by(runs.c.ended_at).limit(RUNS_PER_BATCH)).all()

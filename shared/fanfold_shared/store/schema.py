@@ -164,6 +164,7 @@ runs = Table(
     Column("alerted_at", Double),  # when it was last reported as stalled
     Column("pruned_at", Double),  # when retention took it, after which it cannot be retried
     _flag("is_pruning"),  # retention has yet to delete some of its shards or items
+    Column("taken_by", BigInteger),  # under since=, the later run that does what it left undone
     Column("wake_at", Double),  # when the sweeper should next settle it
     # Racing tickers make one run.
     UniqueConstraint("job_id", "slot", name="fanfold_runs_slot"),
@@ -240,6 +241,32 @@ chunks = Table(
     Column("scope", String(64), primary_key=True),
     Column("number", Integer, primary_key=True, autoincrement=False),
     Column("content", LongText, nullable=False),
+    **TABLE_OPTIONS,
+)
+
+# Where each run of a job with since= ends. The newest is where the job's next run starts.
+marks = Table(
+    "fanfold_marks",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("job_id", BigInteger, nullable=False),
+    Column("run_id", BigInteger, nullable=False),
+    Column("stamp", ExactJson, nullable=False),  # its column, and its value as "upto"
+    Index("fanfold_marks_job", "job_id", "id"),
+    Index("fanfold_marks_run", "run_id"),
+    **TABLE_OPTIONS,
+)
+
+# The rows to which one batch of such a job gave new stamps, from low to high as numbers.
+own_changes = Table(
+    "fanfold_own_changes",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("job_id", BigInteger, nullable=False),
+    Column("low", Double, nullable=False),
+    Column("high", Double, nullable=False),
+    Column("digests", LongText, nullable=False),
+    Index("fanfold_own_changes_span", "job_id", "high", "low"),
     **TABLE_OPTIONS,
 )
 

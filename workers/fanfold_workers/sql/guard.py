@@ -166,9 +166,20 @@ class Guard:
 
         After an error the batch's own connection is of no use, and views are not looked into.
         """
-        writes = self._writes
-        if not writes.changed or writes.were_all_locked_first:
+        writes, items, record = self._writes, self._items, None
+        if not writes.changed:
             return
+        # A new stamp is the batch's own if no other writer turns out to have changed the row.
+        if connection and items in self._snapshots and items and items.follows_stamps:
+            is_changed = self._among(items, writes.changed, connection)
+            record = items.own_changes(self._batch.rows, connection) if is_changed else None
+        if not writes.were_all_locked_first:
+            self._compare(connection)
+        if record:
+            record(self._db)
+
+    def _compare(self, connection: Connection | None) -> None:
+        writes = self._writes
         comparisons: list[Comparison] = []
         for snapshot in self._snapshots:
             changed = self._among(snapshot, writes.changed, connection)

@@ -15,6 +15,13 @@ _MYSQL_OFFSETS = "SELECT " + ", ".join(
     f"UNIX_TIMESTAMP('{day}') - TIMESTAMPDIFF(SECOND, '1970-01-01', '{day}')"
     for day in (f"{year}-{month}-15" for year in range(1970, 2038) for month in ("01", "07"))
 )
+CONNECT_IN_UTC = (
+    "Connect in UTC, by adding ?init_command=SET time_zone='%2B00:00' to the database's URL."
+)
+
+
+def has_clock_changes(connection: sa.Connection) -> bool:
+    return len(set(connection.exec_driver_sql(_MYSQL_OFFSETS).one())) > 1
 
 
 def check_filter(layout: Layout, where: Column | None) -> None:
@@ -94,15 +101,14 @@ def _check_unambiguous(key: KeyColumn, tables: Tables, db: str | None) -> None:
         instant, column = sa.func.unix_timestamp, key.reflected
         misread = instant(column) != instant(sa.func.concat(column))
         with tables.reading(db) as connection:
-            if len(set(connection.exec_driver_sql(_MYSQL_OFFSETS).one())) == 1:
+            if not has_clock_changes(connection):
                 return False
             return connection.scalar(sa.select(column).where(misread).limit(1)) is not None
 
     if tables.once(("ambiguous", db, key.reflected), is_ambiguous):
         raise UsageError(
             f"The key column {key.name} is a TIMESTAMP with values in an hour that comes twice "
-            "in the session's time zone, so rows would be skipped or repeated. Connect in UTC, "
-            "by adding ?init_command=SET time_zone='%2B00:00' to the database's URL."
+            f"in the session's time zone, so rows would be skipped or repeated. {CONNECT_IN_UTC}"
         )
 
 

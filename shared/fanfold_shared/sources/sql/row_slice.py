@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from itertools import compress
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ class RowSlice(Slice):
         self._rows: list[Any] = []
         self.group_ends = [] if grouped else None
         self.is_locked = False
+        self.note_own_changes: Any = None  # under since=
 
     def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
         """Add a segment. No group spans two."""
@@ -58,6 +60,13 @@ class RowSlice(Slice):
     def stored_values(self, name: str) -> list[Any]:
         return list(map(itemgetter(self._places[name]), self._rows))
 
+    def keep(self, wanted: Sequence[bool]) -> None:
+        self.items, self._rows = (list(compress(each, wanted)) for each in (self.items, self._rows))
+
+    def unique_keys(self) -> list[Key]:
+        places = [self._places[name] for name in self._layout.unique]
+        return [tuple(canonical(row[place]) for place in places) for row in self._rows]
+
     def key(self, index: int) -> Key:
         row = self._rows[index]
         return tuple(canonical(row[place]) for place in self._unit_places)
@@ -65,12 +74,16 @@ class RowSlice(Slice):
     def identity(self, index: int) -> str:
         row = self._rows[index]
         key = [canonical(row[self._places[name]]) for name in self._layout.unique]
+        if stamps := self.frame.stamps:  # each change of a row is in another range
+            key.append(stamps.upto)
         return f"{self.frame.source}{codec.dumps(key)}"
 
     def snapshot(self, part: slice) -> RowsSnapshot:
         source = self._db, self._layout, self.frame, self._filter
         read = self.items[part], self._rows[part], self._places
-        return RowsSnapshot(*source, *read, self.is_locked, unit_length=len(self._unit_places))
+        return RowsSnapshot(
+            *source, *read, self.is_locked, len(self._unit_places), self.note_own_changes
+        )
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
         rows, names = self._rows[:count], self._layout.matched

@@ -1,7 +1,7 @@
 """Compares the rows that a batch has read with what the database holds now."""
 
 import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
@@ -17,6 +17,7 @@ from fanfold_shared.sources.snapshot import (
     Comparison,
     HoldOutside,
     KeysOf,
+    Record,
     Snapshot,
     fingerprints,
 )
@@ -53,6 +54,7 @@ class RowsSnapshot:
     places: Mapping[str, int]
     is_locked: bool
     unit_length: int = 0  # how many of the frame's columns name a row, or a keep_together group
+    note_own_changes: Callable[[Sequence[Any], sa.Connection], Record] | None = None
 
     def __post_init__(self) -> None:
         self._objects: ObjectSnapshot | None = None
@@ -82,6 +84,10 @@ class RowsSnapshot:
     @cached_property
     def tables(self) -> frozenset[str]:
         return _tables_in(self.layout) | (self._objects.tables if self._objects else frozenset())
+
+    @property
+    def follows_stamps(self) -> bool:
+        return self.frame.stamps is not None
 
     def set_parents(self, parents: Sequence[Snapshot]) -> None:
         self._parents = [each for each in parents if isinstance(each, RowsSnapshot)]
@@ -151,6 +157,10 @@ class RowsSnapshot:
 
     # The handler's own writes.
 
+    def own_changes(self, count: int, connection: sa.Connection) -> Record | None:
+        note = self.note_own_changes
+        return note(list(self._read_keys(count, self.layout.unique)), connection) if note else None
+
     def check_keys(
         self, count: int, connection: sa.Connection, assigned: Set[str], has_deleted: bool
     ) -> None:
@@ -178,6 +188,8 @@ class RowsSnapshot:
                 raise _moves_rows(moving)
 
     def check_update(self, tables: Set[str], assigned: Set[str], keys_of_rows: KeysOf) -> None:
+        if self.follows_stamps:  # a row with a new stamp leaves the run, and so is not met again
+            return
         layout, unique = self.layout, self._keys(self.layout.unique)
         walked = self._keys([name for name in self.frame.columns if name not in layout.unique])
         moving = [key.name for key in walked if key.stored.name.lower() in assigned]

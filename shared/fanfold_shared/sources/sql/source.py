@@ -11,8 +11,13 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
 from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
 from fanfold_shared.sources.sql import selects, siblings
+from fanfold_shared.sources.sql.changes import ChangesLevel
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.rows import RowsLevel
+
+_SINCE_ON_ONE_LEVEL = (
+    "since= is for a source with one level. Join the tables in one select, in place of .then()."
+)
 
 
 class Rows(Source):
@@ -20,7 +25,8 @@ class Rows(Source):
 
     `by` lists the columns that shape the shards, coarse to fine. `keep_together` puts all rows
     of one value in one batch. `lock` reads FOR UPDATE in the batch's transaction. `visible_only`
-    accepts that row-level security hides some rows.
+    accepts that row-level security hides some rows. `since` names a time or a rising number, and
+    leaves out the rows that earlier runs of the job have done.
     """
 
     def __new__(cls, source: Any = None, *arguments: Any, **options: Any) -> "Rows":
@@ -41,6 +47,7 @@ class Rows(Source):
         keep_together: Any = None,
         lock: bool = False,
         visible_only: bool = False,
+        since: Any = None,
     ) -> None:
         if db is not None and not isinstance(db, str):
             raise UsageError(
@@ -55,6 +62,11 @@ class Rows(Source):
         self.keep_together = _columns("keep_together", keep_together)
         self.lock = lock
         self.visible_only = visible_only
+        [self.since, *others] = _columns("since", since) or [None]
+        if others or (self.since is not None and self.keep_together):
+            raise UsageError(
+                "since= takes one column, and no keep_together=: only some rows of a group change."
+            )
 
     @cached_property
     def table_names(self) -> str:
@@ -70,13 +82,19 @@ class Rows(Source):
         if self.keep_together:
             names = (each if isinstance(each, str) else each.name for each in self.keep_together)
             parts.append(f"keep_together={'+'.join(names)}")
+        if self.since is not None:
+            parts.append(f"since={getattr(self.since, 'name', self.since)}")
         return f"Rows({', '.join(parts)})"
 
     def open(self, site: Site, frame: Frame | None) -> RowsLevel:
-        return RowsLevel(self, site, frame)
+        if self.since is None:
+            return RowsLevel(self, site, frame)
+        if site.is_inner:
+            raise UsageError(_SINCE_ON_ONE_LEVEL)
+        return ChangesLevel(self, site, frame)
 
     def fetch_with(self, others: Sequence[Source], site: Site, size: int) -> list[Slice | None]:
-        alike = list(takewhile(lambda each: type(each) is Rows, [self, *others]))
+        alike = list(takewhile(lambda it: type(it) is Rows and it.since is None, [self, *others]))
         return siblings.fetch(cast(list[Rows], alike), site, size) if alike else []
 
     def check(self, site: Site) -> None:
@@ -91,6 +109,8 @@ class Rows(Source):
         return level.survey()
 
     def check_as_parent(self) -> None:
+        if self.since is not None:
+            raise UsageError(_SINCE_ON_ONE_LEVEL)
         if self.keep_together or self.lock:
             option = "lock" if self.lock else "keep_together"
             raise UsageError(

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from fanfold_shared.db.answers import Answers
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.sources.contract import BatchTransaction, Surroundings
+from fanfold_shared.sources.contract import BatchTransaction, OwnChanges, Surroundings
 from fanfold_shared.sources.sql import catalog, far_dates
 from fanfold_shared.sources.sql.columns import KeyColumn, canonical
 from fanfold_shared.sources.sql.layout import FactsOf, Layout
@@ -36,6 +36,8 @@ _JOINED: ContextVar[BatchTransaction | None] = ContextVar("joined", default=None
 
 class Tables:
     """A run's threads share one, so that they all choose the same columns to walk by."""
+
+    own_changes: OwnChanges  # set by a run, and needed only once it has a range of stamps
 
     def __init__(self, surroundings: Surroundings) -> None:
         self.surroundings = surroundings

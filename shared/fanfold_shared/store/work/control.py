@@ -106,6 +106,8 @@ def retry(store: Store, run_id: int) -> None:
                 f"Only a failed or cancelled run can be retried, and run {run_id} is {run.state}."
                 + cure
             )
+        if run.taken_by:
+            raise UsageError(f"Run {run.taken_by} has taken over what run {run_id} left undone.")
         if run.pruned_at:
             raise UsageError(f"Run {run_id} is too old to retry: its progress has been cleaned up.")
         of_run = shards.c.run_id == run_id

@@ -1,12 +1,14 @@
 """Progress that commits with a handler's writes in a database other than Fanfold's own."""
 
 import weakref
+from typing import Any
 
 from sqlalchemy import bindparam, exc, insert, inspect, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
 from fanfold_shared.model.errors import ClaimLost, UsageError
+from fanfold_shared.model.rows import ShardRow
 from fanfold_shared.store.core import Executes
 from fanfold_shared.store.migrate import changing_schema
 from fanfold_shared.store.schema import receipts
@@ -83,3 +85,18 @@ def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:
     fence = claim.fence | {"run": claim.row.token, "previous": claim.progress.checkpoints}
     if not connection.execute(_CHECKPOINT, fence | progress._asdict()).rowcount:
         raise ClaimLost(f"shard {claim.id} has a later owner")
+
+
+def close(database: Database, token: str, shard: ShardRow) -> Any:
+    """Fence out the last owner of a shard whose run has ended, and return its receipt."""
+    this = {"run": token, "shard": shard.id}
+    try:
+        with database.transaction() as connection:
+            fence = {"epoch": shard.epoch + 1}
+            if receipt := connection.execute(_LOCK, this).first():
+                connection.execute(_WRITE, this | fence)
+            else:
+                connection.execute(_ADD, {"run_token": token, "shard_id": shard.id, **fence})
+    except exc.IntegrityError:
+        return close(database, token, shard)  # that owner inserted it meanwhile
+    return receipt
