@@ -21,7 +21,7 @@ _PACE_CAUSES = {
         "It tries more by itself. If the database is the job's alone, set gentle=False.",
     ),
     "locks": (
-        "its batches wait for each other's locks",
+        "its batches have met deadlocks",
         "Have batches write different rows, as with by= on the column that they share.",
     ),
     "replica": ("a replica lags", "It speeds up by itself once the replica has caught up."),

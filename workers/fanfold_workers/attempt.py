@@ -28,7 +28,7 @@ from fanfold_workers.shared_commits import PATIENCE_SECONDS, Handled
 from fanfold_workers.sizing import SAMPLE_SECONDS, Timing
 from fanfold_workers.sql.effects import Effects
 from fanfold_workers.sql.transaction import SqlAlchemyTransaction
-from fanfold_workers.unit_of_work import Conflict, Locks, UnitOfWork
+from fanfold_workers.unit_of_work import Conflict, GaveWay, Locks, UnitOfWork
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Offer(NamedTuple):
     locks: Locks | None = None
     verdict: Exception | None = None  # to raise in place of calling the handler
     commit_seconds: float = 0  # what the last commit took, or 0 if this one may not be shared
+    polls_for_locks: bool = False
 
 
 class Outcome(NamedTuple):
@@ -93,13 +94,15 @@ class Attempt:
         self.transaction: UnitOfWork = (deployment.unit_of_work or SqlAlchemyTransaction)(
             databases, assignment.writes_to, assignment.effects, offer.locks
         )
+        self.transaction.footprint.polls_for_locks = offer.polls_for_locks
         self._assignment = assignment
         self._store = assignment.node.store
         self._claim = replace(claim)
         self._receipt = receipt
         self._db = assignment.writes_to
         self._may_have_committed = self._saw_stopping = False
-        self._is_last_batch = self._has_let_go = False
+        self._is_last_batch = False
+        self._gave_way: GaveWay | None = None
         self._began = time.monotonic()  # of the batch in hand, less earlier waits for a connection
         self.read_seconds = 0.0
         self._timing: Timing | None = None  # set when the handler is left
@@ -125,9 +128,10 @@ class Attempt:
     def _read_and_handle(self) -> Outcome:
         claim, transaction, booked = self._claim, self.transaction, self.offer.booked
         transaction.lock_first()
-        page = self._assignment.walk.read(
-            claim.progress.cursor, claim.upto, self.offer.rows, transaction
-        )
+        with transaction.footprint.read():
+            page = self._assignment.walk.read(
+                claim.progress.cursor, claim.upto, self.offer.rows, transaction
+            )
         self.stage, self.read_seconds = "preparing", self.busy_for()
         if not page.items:
             return self._pass_over(page)
@@ -270,9 +274,8 @@ class Attempt:
         claim.progress = progress
 
     def _failed(self, error: BaseException) -> Outcome:
-        if self._has_let_go:
-            error = TimeoutError("A batch kept the locks of earlier parents for too long.")
-        fault = "lost_race" if self._has_let_go else self.transaction.classify(error)
+        error = self._gave_way or error
+        fault = "lost_race" if isinstance(error, GaveWay) else self.transaction.classify(error)
         if fault == "transient" and not all(map(Database.answers, self._databases_in_use())):
             fault = "unreachable"
         how_far = self.stage, self.units, self.busy_for(), self._may_have_committed, self.is_shared
@@ -325,13 +328,26 @@ class Attempt:
 
     def let_go_if_stuck(self) -> None:
         """Roll back earlier parents' batches, if a later call keeps their locks for long."""
+        seconds = time.monotonic() - self._began - self.transaction.waited()
+        has_earlier = self.stage == "reading" or bool(self.batch and self.batch.rows_before)
+        if has_earlier and seconds > PATIENCE_SECONDS and self.transaction.blocks_others:
+            self.let_go(GaveWay("A batch kept the locks of earlier parents for too long."))
+
+    def let_go(self, why: GaveWay) -> None:
+        """Roll back now, unless it is committing. The attempt ends when the handler does."""
         with self._leaving_handler:
-            seconds = time.monotonic() - self._began - self.transaction.waited()
-            has_earlier = self.stage == "reading" or bool(self.batch and self.batch.rows_before)
-            is_stuck = has_earlier and self.stage != "committing" and seconds > PATIENCE_SECONDS
-            if is_stuck and self.transaction.blocks_others:
-                self._is_last_batch = self._has_let_go = True
+            if self.stage in ("reading", "handling") and not self._gave_way:
+                self._is_last_batch, self._gave_way = True, why
                 self.transaction.revoke()
+                if self.batch:
+                    self.batch.abandon()
+
+    @property
+    def could_be_shorter(self) -> bool:
+        """Whether only a rollback would end it soon, and a smaller batch would end sooner."""
+        batch = self.batch
+        is_in_loop = batch and batch.is_left_open and not batch.sealed_at
+        return self.stage == "handling" and self.units > 1 and not is_in_loop
 
     def revoke(self, timeout: float) -> Outcome | None:
         """Roll back a handler that has run out of time, unless it has just returned."""

@@ -9,7 +9,7 @@ from typing import Any, overload
 
 from sqlalchemy import ColumnElement
 
-from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.errors import ClaimLost, UsageError
 from fanfold_shared.sources import Page
 
 
@@ -35,6 +35,8 @@ class Batch(Sequence[Any]):
         self._is_left_open = False
         self._pass_began: float | None = None
         self._was_read = False
+        self._latest_pass: list[Any] = []  # of those after the first
+        self._is_abandoned = False
 
     def __iter__(self) -> Iterator[Any]:
         units = self._pass()
@@ -88,9 +90,12 @@ class Batch(Sequence[Any]):
                 self._pass_began = time.monotonic()
                 self._is_left_open = True
                 return chain(map(next, self._gate), self._end_pass())
-        return chain(self._units[: self._seal()], self._end_pass())
+        self._latest_pass = [] if self._is_abandoned else self._units[: self._seal()]
+        return chain(self._latest_pass, self._end_pass())
 
     def _end_pass(self) -> Iterator[Any]:
+        if self._is_abandoned:
+            raise ClaimLost("this batch was rolled back")
         self._seal()
         self._is_left_open = False
         yield from ()
@@ -163,3 +168,9 @@ class BatchControl:
                 del batch._gate[1:]  # the first entry stays, so that every batch yields a row
                 batch._limit = max(batch._units_read(), 1)
                 batch._is_cut = True
+
+    def abandon(self) -> None:
+        """Have the pass raise at its next row, so that no more side effects are wasted."""
+        self.for_handler._is_abandoned = True
+        self.cut_short()
+        self.for_handler._latest_pass.clear()

@@ -22,16 +22,18 @@ from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun
 from fanfold_shared.store.work import allowance, outages, shards
 from fanfold_shared.store.work.shards import Claim
-from fanfold_workers import crash_isolation, endings, failure, sizing, splitting
+from fanfold_workers import crash_isolation, endings, failure, giving_way, sizing, splitting
 from fanfold_workers.attempt import Assignment, Attempt, Offer, Outcome, recover_receipt
 from fanfold_workers.estimates import Estimates
 from fanfold_workers.failure import Failure
+from fanfold_workers.giving_way import LockWatch
 from fanfold_workers.handler_thread import HandlerThread
+from fanfold_workers.pacer import Pacer, Pacing
 from fanfold_workers.shared_commits import Replay
 from fanfold_workers.sizing import Timing
 from fanfold_workers.splitting import Split
 from fanfold_workers.throttle import Throttle
-from fanfold_workers.unit_of_work import Conflict, Locks
+from fanfold_workers.unit_of_work import Conflict, Deadlock, Locks
 
 log = logging.getLogger("fanfold")
 _GLANCE_SECONDS = 0.25  # between looks at a batch, unless something wakes the thread
@@ -45,6 +47,7 @@ class ShardLoop:
         run: OpenRun,
         estimates: Estimates,
         handler_thread: HandlerThread,
+        pacer: Pacer,
         claim: Claim,
     ) -> None:
         self.claim = claim
@@ -73,6 +76,9 @@ class ShardLoop:
         self._receipt: Database | None = None
         rate = claim.row.kind == "work" and self._allowance.rate
         self._throttle = Throttle(node.store, estimates, rate, self._leaving) if rate else None
+        database = node.deployment.databases[self._assignment.writes_to or run.hook_db(claim)]
+        is_paced = run.job.options.gentle and not (self._is_one_call or database.is_sqlite)
+        self._pacing = Pacing(pacer, claim, database) if is_paced else None
 
     def run(self) -> Claim | None:
         """Work until the shard is finished or given up. Returns the next one, if it took one."""
@@ -111,7 +117,7 @@ class ShardLoop:
             return 1
         return min(
             sizing.batch_rows(self._cost, claim.size, self._job.timeout),
-            int(self._estimates.ceiling.rows),
+            int(min(self._estimates.ceiling.rows, giving_way.most_rows(self._estimates.holding))),
             failure.most_rows(claim.crashes),
             self._search.rows if self._search else limits.BATCH_ROWS,
             self._job.options.batch_size or limits.BATCH_ROWS,
@@ -125,8 +131,9 @@ class ShardLoop:
         locks = self._locks or self._estimates.locks_for_next_batch()
         retry = self._job.options.retry
         verdict = failure.verdict(claim.crashes, claim.trials, claim.attempts, retry)
+        polls = self._job.options.gentle and self._estimates.polls_for_locks
         offer = Offer(
-            min(rows, booked or rows), booked, locks, verdict, self._commit_seconds(locks)
+            min(rows, booked or rows), booked, locks, verdict, self._commit_seconds(locks), polls
         )
         is_suspect = claim.crashes >= failure.CRASHES_TO_SUSPECT
         chances = failure.TRIALS_TO_CONVICT - claim.trials
@@ -144,6 +151,7 @@ class ShardLoop:
         self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:
             throttle.after_batch(attempt.rows_taken(), outcome.unbooked_rows)
+        self._keep_pace(attempt, outcome)
         return outcome
 
     def _commit_seconds(self, locks: Locks | None) -> float:
@@ -156,6 +164,14 @@ class ShardLoop:
             else 0
         )
 
+    def _keep_pace(self, attempt: Attempt, outcome: Outcome) -> None:
+        footprint, estimates = attempt.transaction.footprint, self._estimates
+        if self._job.options.gentle and outcome.timing and footprint.locking_since:
+            held = Timing(outcome.timing.rows, footprint.locking_for())
+            estimates.holding = estimates.holding.after(held)
+        if self._pacing and not self._pacing.after_batch(footprint, outcome, self._leaving):
+            self.ask_to_leave()
+
     def _take_in(self, outcome: Outcome) -> None:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
 
@@ -165,11 +181,15 @@ class ShardLoop:
         answer = self._handler_thread.submit(attempt.run)
         answer.add_done_callback(lambda _: self._woken.set())
         wait = 0 if self._split_request else min(_GLANCE_SECONDS, timeout)
+        locks = LockWatch(attempt, self._estimates.holding, self._woken.set)
+        for_locks = giving_way.HOLD_SECONDS if self._job.options.gentle else math.inf
         while True:
-            self._woken.wait(wait)
+            self._woken.wait(min(wait, for_locks))
             self._woken.clear()
             if answer.done():
                 return answer.result()
+            if self._job.options.gentle:
+                for_locks = locks.glance()
             if self._leaving.is_set():
                 attempt.last_batch()
             if attempt.is_shared:
@@ -225,6 +245,8 @@ class ShardLoop:
         self._assignment.walk.forget_parents()  # the handler may have changed them
         if decision.shrinks_batches and not self._is_one_call:
             self._estimates.back_off(attempt.rows_taken() or attempt.offer.rows)
+        if isinstance(error, Deadlock):
+            self._estimates.after_deadlock()
         if decision.action == "replay":
             self._estimates.shares_commits &= failed.fault not in ("lost_race", "transient")
         elif isinstance(error, Conflict):

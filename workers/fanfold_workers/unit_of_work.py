@@ -8,6 +8,7 @@ from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import BatchTransaction
 from fanfold_workers.batch import BatchControl
+from fanfold_workers.footprint import Footprint
 
 
 class Write(NamedTuple):
@@ -41,6 +42,15 @@ class EndedByHandler(UsageError):
     """The handler's writes may have committed without the progress, so it is not called again."""
 
 
+class GaveWay(Exception):
+    """The batch was rolled back to free its locks. That is no row's fault."""
+
+
+class Deadlock(GaveWay):
+    def __init__(self) -> None:
+        super().__init__("The batch needed a lock whose holder seemed to wait for the batch's.")
+
+
 class UnitOfWork(BatchTransaction, Protocol):
     """Begins when `connection_on` is first called, by the source, the handler or the checkpoint.
 
@@ -48,6 +58,7 @@ class UnitOfWork(BatchTransaction, Protocol):
     """
 
     tally: Tally
+    footprint: Footprint
 
     @property
     def is_open(self) -> bool: ...

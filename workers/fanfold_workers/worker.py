@@ -16,6 +16,7 @@ from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.balancer import Balancer
 from fanfold_workers.estimates import Estimates
 from fanfold_workers.handler_thread import HandlerThread
+from fanfold_workers.pacer import Pacer
 from fanfold_workers.shard_loop import ShardLoop
 
 _STUCK_SECONDS = 3.0  # then a batch's stack is reported
@@ -35,6 +36,7 @@ class Worker:
         self._estimates: WeakKeyDictionary[OpenRun, Estimates] = WeakKeyDictionary()
         self._latest_estimates: dict[str, Estimates] = {}  # by job
         self._remembering = threading.Lock()
+        self._pacer = Pacer(node)
         self.balancer = Balancer(node, self._loops)
         self.consumers = [
             Consumer(node, lane, threads, self._work) for lane, threads in threads_by_lane.items()
@@ -54,7 +56,9 @@ class Worker:
         if claim.row.rest_seconds > 0 and claim.row.kind == "work":
             raise Postponed(claim.row.rest_seconds, "It waits, as RetryAfter asked.")
         run, handler_thread = self._runs.open(claim), self._handler_threads[claim.owner.thread]
-        loop = ShardLoop(self._node, run, self._estimates_for(run), handler_thread, claim)
+        loop = ShardLoop(
+            self._node, run, self._estimates_for(run), handler_thread, self._pacer, claim
+        )
         self.balancer.admit(loop)
         try:
             if self._node.stopping.is_set():

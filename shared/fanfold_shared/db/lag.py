@@ -14,6 +14,7 @@ from fanfold_shared.model.errors import Unreachable
 
 # A replica that is further behind is delayed on purpose, or broken. Waiting would help neither.
 _HOPELESS_SECONDS = 600
+_LEFT_ALONE_SECONDS = 60
 _STREAMING = text(f"""
     SELECT min(replay_lsn) - '0/0' FROM pg_stat_replication
     WHERE state = 'streaming' AND coalesce(replay_lag, '0') < '{_HOPELESS_SECONDS} s'
@@ -29,37 +30,43 @@ class Lag:
 
     def __init__(self, primary: Database, others: Collection[Database]) -> None:
         self._primary = primary
-        self._others = [each for each in others if each is not primary and not each.is_sqlite]
-        self._pending: deque[tuple[float, Positions]] = deque()  # what was written, and by when
+        namesakes = {each for each in others if each.url.database == primary.url.database}
+        self._others = dict.fromkeys(namesakes - {primary}, 0.0)  # and when to ask each
+        self._pending: deque[tuple[float, Positions]] = deque(
+            maxlen=10_000
+        )  # what was written, and by when
 
     def seconds(self) -> float:
-        if not (self._primary.is_postgres or self._others):
+        streamed = None
+        if self._primary.is_postgres:
+            with self._primary.reading() as connection:
+                streamed = connection.scalar(_STREAMING)
+        if streamed is None and not self._others:
+            self._pending.clear()
             return 0.0
         now, written = time.monotonic(), replicas.ask(self._primary).written
-        replayed = self._replayed(written)
+        replayed = self._of_others(written)
+        if streamed is not None:
+            replayed.append(dict.fromkeys(written, int(streamed)))
         pending = self._pending
+        if pending and now - pending[-1][0] > _LEFT_ALONE_SECONDS:  # no job has looked since
+            pending.clear()
         pending.append((now, written))
         while pending and not any(_lacks(each, pending[0][1]) for each in replayed):
             pending.popleft()
-        if pending and now - pending[0][0] > _HOPELESS_SECONDS:
-            del self._pending[-1]
-            return 0.0
-        return now - pending[0][0] if pending else 0.0
+        seconds = now - pending[0][0] if pending else 0.0
+        return seconds if seconds < _HOPELESS_SECONDS else 0.0
 
-    def _replayed(self, written: Positions) -> list[Positions]:
-        replayed: list[Positions] = []
-        if self._primary.is_postgres:
-            with self._primary.reading() as connection:
-                if (position := connection.scalar(_STREAMING)) is not None:
-                    replayed.append(dict.fromkeys(written, int(position)))
-        for other in self._others.copy():
-            positions: Positions = {}
-            with suppress(Unreachable, exc.DBAPIError):
-                positions = replicas.ask(other).replayed
-            if positions.keys() & written.keys():
-                replayed.append(positions)
-            else:
-                self._others.remove(other)
+    def _of_others(self, written: Positions) -> list[Positions]:
+        """One that is down, or is no replica of this database, is left alone for a while."""
+        replayed = []
+        for other, ask_at in self._others.items():
+            if time.monotonic() >= ask_at:
+                self._others[other] = time.monotonic() + _LEFT_ALONE_SECONDS
+                with suppress(Unreachable, exc.DBAPIError):
+                    if (positions := replicas.ask(other).replayed).keys() & written.keys():
+                        replayed.append(positions)
+                        self._others[other] = 0
         return replayed
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, text
+from sqlalchemy import text
 
 from fanfold_shared.db.database import Database
 
@@ -17,7 +17,8 @@ _POSTGRES = text("""
     FROM pg_locks JOIN pg_stat_activity USING (pid)
     WHERE NOT granted AND usesysid IS NOT NULL
 """)
-_INNODB = text("SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'")
+# InnoDB's list of who waits for whom needs a privilege, and stands still while it is polled.
+INNODB_WAITERS = "SHOW GLOBAL STATUS LIKE 'Innodb_row_lock_current_waits'"
 
 
 class Wait(NamedTuple):
@@ -54,11 +55,6 @@ def standing_of(session: int, waits: Sequence[Wait]) -> Standing:
     )
 
 
-def anyone_waits_on_innodb(connection: Connection) -> bool:
-    """InnoDB's own list of waits needs a privilege, and stands still while it is polled."""
-    return int(connection.execute(_INNODB).one()[1]) > 0
-
-
 class _Answer:
     def __init__(self) -> None:
         self.asking = threading.Lock()
@@ -73,7 +69,8 @@ def look(database: Database, session: int | None) -> Standing:
     """`session` is PostgreSQL's process id. On MySQL, any waiter may be waiting for it."""
     if not database.is_postgres:
         with database.reading() as connection:
-            return Standing(holds_up_outsider=anyone_waits_on_innodb(connection))
+            _, waiters = connection.exec_driver_sql(INNODB_WAITERS).one()
+        return Standing(holds_up_outsider=int(waiters) > 0)
     answer = _answers.setdefault(database, _Answer())
     with answer.asking:
         if time.monotonic() >= answer.expires:

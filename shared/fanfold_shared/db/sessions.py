@@ -22,6 +22,16 @@ def is_pooled(connection: Connection) -> bool:
     return getattr(connection.connection.driver_connection, "prepare_threshold", 0) is None
 
 
+def process_id(connection: Connection) -> int | None:
+    """Of the PostgreSQL session that has this connection's transaction."""
+    if connection.dialect.name != "postgresql":
+        return None
+    if is_pooled(connection):
+        return int(connection.exec_driver_sql("SELECT pg_backend_pid()").scalar_one())
+    driver_connection: Any = connection.connection.driver_connection
+    return int(driver_connection.info.backend_pid)
+
+
 def any_open(connection: Connection, tag: str) -> bool:
     postgres = connection.dialect.name == "postgresql"
     found = text(f"SELECT pid {_POSTGRES}") if postgres else _MYSQL

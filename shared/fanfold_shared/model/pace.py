@@ -6,7 +6,7 @@ that spends a quarter of its time in the database gets four threads for each ses
 The number changes by *experiment*: the jobs get twice or half their threads for a moment, and keep
 them if that was worth it. Only two periods side by side are compared, so rows that get dearer or
 cheaper mislead nobody for long. A lagging replica halves the sessions without an experiment, down
-to a small part of one, and a job whose batches fight over locks gets a ceiling of its own.
+to a small part of one, and a job whose batches deadlock gets a ceiling of its own.
 """
 
 import math
@@ -22,7 +22,7 @@ MOST_LAG_SECONDS = 1.5
 FEWEST_SESSIONS = 1 / 16
 _LAG_STEP_SECONDS = 0.5
 _FORGOTTEN_SECONDS = 60.0  # until then, a job's next run starts at the pace of its last
-_SHORTEST_REST, _LONGEST_REST = 2.0, 16.0  # after an experiment that failed, or a fight
+_SHORTEST_REST, _LONGEST_REST = 2.0, 16.0  # after an experiment that failed, or a deadlock
 # Of what the added threads would bring at no cost, they must bring this much to be kept. To stay,
 # they need a little less, so that noise does not swing the pace to and fro.
 _WORTH_ADDING, _WORTH_KEEPING = 0.6, 0.4
@@ -44,10 +44,15 @@ class Usage(NamedTuple):
     rows: int = 0
     seconds: float = 0.0  # of their threads
     database_seconds: float = 0.0  # the part of that in which they waited for the database
-    fights: int = 0  # deadlocks and long waits for each other's locks
+    statements: int = 0
+    deadlocks: int = 0
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
+
+    def less_round_trips(self, seconds: float) -> "Usage":
+        trips = (self.statements + self.batches) * seconds  # a batch has one more, to begin
+        return self._replace(database_seconds=max(self.database_seconds - trips, 0))
 
     @property
     def share(self) -> float:
@@ -76,7 +81,7 @@ class JobPace(BaseModel):
     last: Usage = Usage()  # in the last period that was no failed experiment
     last_threads: float = 0.0
     seen_at: float = 0.0
-    ceiling: int | None = None  # after a fight. It doubles at `ceiling_until`.
+    ceiling: int | None = None  # after a deadlock. It doubles at `ceiling_until`.
     ceiling_until: float = 0.0
     ceiling_rest: float = _SHORTEST_REST
 
@@ -118,7 +123,7 @@ class DatabasePace(BaseModel):
         newcomers = [job for job in jobs if not job.last_threads]
         if newcomers and len(newcomers) == len(jobs):  # what suited other jobs says nothing
             self.sessions, self.rest, self.experiment_at = min(self.sessions, 1), _SHORTEST_REST, 0
-        moved = [self._follow_lag(now), *(_mind_fights(job, now) for job in jobs)]
+        moved = [self._follow_lag(now), *(_mind_deadlocks(job, now) for job in jobs)]
         measured = [job for job in jobs if job.usage.rows]
         has_enough = sum(job.usage.batches - job.busy_threads for job in measured) > 0
         if newcomers or any(moved):
@@ -210,10 +215,10 @@ def _is_better(experiment: float, threads: float, slowdown: float) -> bool:
     return threads < 1 and (slowdown / threads - 1) / (1 / threads - 1) < _WORTH_KEEPING
 
 
-def _mind_fights(job: JobPace, now: float) -> bool:
+def _mind_deadlocks(job: JobPace, now: float) -> bool:
     """Move the job's ceiling, and say whether it has moved."""
-    if job.usage.fights and job.ceiling != 1:
-        job.ceiling = max(int(job.threads) // 2, 1)
+    if job.usage.deadlocks and job.ceiling != 1:
+        job.ceiling = max(int(job.threads) // 2, 1) if job.last_threads else 1
         job.ceiling_until = now + job.ceiling_rest
         job.ceiling_rest = min(2 * job.ceiling_rest, _LONGEST_REST)
         return True

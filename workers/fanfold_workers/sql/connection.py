@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
 from sqlalchemy import (
@@ -23,13 +23,16 @@ from sqlalchemy import (
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.engine.interfaces import ExecuteStyle
 
+from fanfold_shared.db import sessions
+from fanfold_shared.db.database import Database
 from fanfold_shared.db.faults import MYSQL_ROLLED_BACK, is_transient, mysql_code
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost, UsageError
-from fanfold_workers.sql import statements
+from fanfold_workers.footprint import Footprint
+from fanfold_workers.sql import polling, statements
 from fanfold_workers.sql.guard import Guard
 from fanfold_workers.sql.statements import Statement
-from fanfold_workers.unit_of_work import Conflict, EndedByHandler, Write
+from fanfold_workers.unit_of_work import Conflict, EndedByHandler, GaveWay, Write
 
 NO_ROWS = select(null()).where(false())
 _POSTGRES_SETTINGS = ("session_authorization", "role", "search_path")  # in the order to restore
@@ -64,11 +67,15 @@ def writes_no_rows(statement: Any, parameters: Any) -> bool:
 
 
 class BatchConnection(Connection):
-    def __init__(self, engine: Engine, tally: Tally) -> None:
+    def __init__(
+        self, engine: Engine, database: Database, tally: Tally, footprint: Footprint
+    ) -> None:
         self.has_begun = self.is_revoked = self.may_commit = False
         self.guard: Guard | None = None  # while statements are the handler's, and not Fanfold's
         self.undone_by: BaseException | None = None  # an error at which everything was rolled back
         self.before_savepoint: Callable[[], object] = lambda: None
+        self.footprint = footprint
+        self._database = database
         self._tally = tally
         self._own_settings: Any = None  # as they were before the handler's first SET or USE
         self._has_lasting_settings = self._has_savepoints = self._has_marker = False
@@ -121,7 +128,13 @@ class BatchConnection(Connection):
         with self._executing:
             if self.is_revoked:
                 raise ClaimLost("this batch is over, and ctx.db with it")
-            return run(*arguments, **options)
+            with self.footprint.statement() if self.guard else nullcontext():
+                return run(*arguments, **options)
+
+    def note_locks(self) -> None:
+        """From here on, others may have to wait for this transaction."""
+        if self.footprint.locking_since is None:
+            self.footprint.note_locks(self._database, sessions.process_id(self))
 
     @property
     def connection(self) -> PoolProxiedConnection:
@@ -130,6 +143,7 @@ class BatchConnection(Connection):
         if (guard := self.guard) and not caller.startswith(("sqlalchemy.", "fanfold_")):
             with self.own_statements():
                 self._set_marker()
+                self.note_locks()
                 guard.note_unseen_sql()
         return super().connection
 
@@ -155,7 +169,10 @@ class BatchConnection(Connection):
         self._has_lasting_settings |= statement.outlasts_transaction
         if statement.is_call:
             self._set_marker()
-        return guard.before(self, statement, write)
+        sql = guard.before(self, statement, write)
+        if sql != write.sql or not (statement.is_read or statement.is_setting):
+            self.note_locks()
+        return sql
 
     def _after(self, guard: Guard, statement: Statement, write: Write, context: Any) -> None:
         if statement.savepoint:
@@ -238,9 +255,18 @@ def _parse(
 def _before_statement(
     connection: BatchConnection, cursor: Any, sql: str, parameters: Any, context: Any, many: bool
 ) -> tuple[str, Any]:
+    may_poll = sql.endswith("FOR UPDATE")
     if guard := connection.guard:
+        statement, write = _parse(connection, sql, parameters, context)
+        is_one_step = (
+            statement.is_about_rows and not statement.is_call and ";" not in sql.rstrip("; \n")
+        )
+        may_poll = is_one_step and statement.names.isdisjoint(("nowait", "wait"))
         with connection.own_statements():
-            sql = connection._before(guard, *_parse(connection, sql, parameters, context))
+            sql = connection._before(guard, statement, write)
+    is_mariadb = getattr(connection.dialect, "is_mariadb", False)
+    if is_mariadb and may_poll and connection.footprint.polls_for_locks:
+        polling.use_on(cursor)
     return sql, parameters
 
 
@@ -268,7 +294,7 @@ def _note_rollback(context: ExceptionContext) -> None:
     if isinstance(connection, BatchConnection) and not connection.undone_by:
         if context.is_disconnect or connection.invalidated:
             is_undone = True
-        elif isinstance(context.original_exception, UsageError | Conflict):
+        elif isinstance(context.original_exception, UsageError | Conflict | GaveWay):
             is_undone = True  # these must not be swallowed either
         elif context.dialect.name == "sqlite":
             is_undone = not connection.connection.in_transaction and connection.has_begun

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Transaction
@@ -14,6 +14,7 @@ from fanfold_shared.db.sessions import is_pooled
 from fanfold_shared.model.counters import Tally
 from fanfold_shared.model.errors import ClaimLost
 from fanfold_workers.batch import BatchControl
+from fanfold_workers.footprint import Footprint
 from fanfold_workers.sql.connection import BatchConnection, RolledBack
 from fanfold_workers.sql.effects import Effects
 from fanfold_workers.sql.guard import Guard
@@ -30,7 +31,7 @@ class SqlAlchemyTransaction:
     def __init__(
         self, databases: Databases, writes_to: str | None, effects: Effects, locks: Locks | None
     ) -> None:
-        self.tally = Tally()
+        self.tally, self.footprint = Tally(), Footprint()
         self.locks_rows = bool(locks and locks.has_source)
         self._databases = databases
         self._writes_to = writes_to
@@ -88,13 +89,17 @@ class SqlAlchemyTransaction:
     def _open(self, database: Database) -> None:
         database.queue_for_batch()
         try:
-            connection = database.connect_as(lambda engine: BatchConnection(engine, self.tally))
+            connection = database.connect_as(
+                lambda engine: BatchConnection(engine, database, self.tally, self.footprint)
+            )
         except BaseException:
             database.done_with_batch()
             raise
         self._database, self._connection = database, connection
         self._transaction = connection.begin()
         database.lock_to_write(connection)
+        if self._guard is None or database.is_sqlite:  # a source opens it only to lock its rows
+            connection.note_locks()
         connection.has_begun, connection.guard = True, self._guard if self._is_handling else None
         if self._is_over:
             self.close()
@@ -141,7 +146,8 @@ class SqlAlchemyTransaction:
         self._is_handling = False
         if self._connection:
             self._connection.take_back()
-            self._guard.check(self._connection)
+            with self.footprint.statement() if self._writes.changed else nullcontext():
+                self._guard.check(self._connection)
         self._guard.refuse_what_cannot_be_kept(self._connection)
 
     @property

@@ -1,0 +1,52 @@
+"""What one transaction asks of its database: time, and locks."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from fanfold_shared.db.database import Database
+
+# Reading a page by its index takes about as long as Python takes to receive it.
+_SCAN_SECONDS = 0.1
+# While a statement takes its turns at the interpreter's lock, so can this many other threads.
+_RIVAL_THREADS = 16
+
+
+class Footprint:
+    """Its handler's thread writes it, and other threads may read it."""
+
+    def __init__(self) -> None:
+        self.polls_for_locks = False  # see sql/polling.py
+        self.database_seconds = 0.0
+        self.statements = 0
+        self.statement_began: float | None = None  # while one is under way
+        self.locking_since: float | None = None
+        self.database: Database | None = None
+        self.session: int | None = None  # on PostgreSQL, its server's process id
+
+    def note_locks(self, database: Database, session: int | None) -> None:
+        self.database, self.session, self.locking_since = database, session, time.monotonic()
+
+    def locking_for(self) -> float:
+        since = self.locking_since
+        return time.monotonic() - since if since else 0.0
+
+    @contextmanager
+    def statement(self, ignored_seconds: float = 0) -> Iterator[None]:
+        """Count the time in which this process has nothing to do but wait for the database."""
+        self.statement_began = began = time.monotonic()
+        own, everyones = time.thread_time(), time.process_time()
+        try:
+            yield
+        finally:
+            self.statement_began = None
+            in_line = (time.thread_time() - own) * _RIVAL_THREADS + sys.getswitchinterval()
+            seconds = time.monotonic() - began - min(time.process_time() - everyones, in_line)
+            if seconds > ignored_seconds:
+                self.database_seconds += seconds
+                self.statements += 1
+
+    def read(self) -> AbstractContextManager[None]:
+        """For the source's own query, which counts only if it makes the database search."""
+        return self.statement(_SCAN_SECONDS)
