@@ -18,7 +18,6 @@ from fanfold_shared.sources.protocol import Site, Slice
 from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.columns import KeyColumn
 from fanfold_shared.sources.sql.layout import Layout
-from fanfold_shared.sources.sql.row_slice import RowSlice
 from fanfold_shared.sources.sql.selects import Column
 
 if TYPE_CHECKING:
@@ -77,10 +76,15 @@ def fetch(sources: Sequence["Rows"], site: Site, size: int) -> list[Slice | None
     order = tuple(dict.fromkeys([name, *level.frame.columns]))
     found = together.open(site, level.frame._replace(columns=order)).fetch((), (), size, None)
 
-    dialect = level.layout.dialect
+    dialect, stored = level.layout.dialect, found.stored_values(name)
+    is_uuid = isinstance(values[0], UUID)
     if as_stored := parameter.type.dialect_impl(dialect).bind_processor(dialect):
         values = list(map(as_stored, values))
-    if (places := _places_by_value(found, name, values)) is None:
+    if is_uuid:  # MariaDB takes it without dashes, and gives it with them
+        values, stored = (
+            [str(each).replace("-", "") for each in some] for some in (values, stored)
+        )
+    if (places := _places_by_value(stored, found.ended, set(values))) is None:
         return []
     return [
         found.part(places[value], level.frame, _filter_of(source)) if value in places else None
@@ -143,15 +147,15 @@ def _equals_as_in_python(key: KeyColumn, value: Any) -> bool:
     return isinstance(value, UUID) or (type(value) is int and isinstance(kind, sa.Integer))
 
 
-def _places_by_value(found: RowSlice, name: str, wanted: list[Any]) -> dict[Any, slice] | None:
+def _places_by_value(stored: list[Any], ended: bool, wanted: set[Any]) -> dict[Any, slice] | None:
     """Where the rows of each value lie, if they are all there. None if any row is unexpected."""
-    places: dict[Any, slice] = dict.fromkeys(wanted if found.ended else (), slice(0))
+    places: dict[Any, slice] = dict.fromkeys(wanted if ended else (), slice(0))
     start = 0
-    for value, rows in groupby(found.stored_values(name)):
+    for value, rows in groupby(stored):
         if value not in wanted:
             return None
         end = start + len(list(rows))
-        if found.ended or end < len(found.items):
+        if ended or end < len(stored):
             places[value] = slice(start, end)
         start = end
     return places

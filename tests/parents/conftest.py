@@ -1,0 +1,3 @@
+from tests.sources.conftest import world
+
+__all__ = ["world"]
