@@ -33,7 +33,9 @@ def load(engine, scale):
         for table in (entries, totals):
             table.drop(connection, checkfirst=True)
             table.create(connection)
-        rows = [{"id": n, "total_id": chance.randrange(TOTALS), "amount": 0} for n in range(ENTRIES)]
+        rows = [
+            {"id": n, "total_id": chance.randrange(TOTALS), "amount": 0} for n in range(ENTRIES)
+        ]
         connection.execute(entries.insert(), rows)
         connection.execute(totals.insert(), [{"id": n, "amount": 0} for n in range(TOTALS)])
 
