@@ -115,8 +115,8 @@ class App:
             raise UsageError(f"@app.job takes options by name, as in @app.job(name={handler!r}).")
         return define if handler is None else define(handler)
 
-    def _upstream_of(self, name: str) -> str | None:
-        return _upstream_of(self.deployment.jobs[name]) if name in self.deployment.jobs else None
+    def _upstream_of(self, name: str) -> tuple[str, ...]:
+        return _upstream_of(self.deployment.jobs[name]) if name in self.deployment.jobs else ()
 
     def on_alert(self, hook: AlertHook) -> AlertHook:
         """Have `hook(alert)` called for each alert, on the ticker that leads."""
@@ -241,8 +241,8 @@ class App:
         return self.get_run(run_id)
 
 
-def _upstream_of(job: Job) -> str | None:
-    return job.options.schedule.job if isinstance(job.options.schedule, After) else None
+def _upstream_of(job: Job) -> tuple[str, ...]:
+    return job.options.schedule.jobs if isinstance(job.options.schedule, After) else ()
 
 
 def _connection_of(db: "Connection | Session") -> Connection:

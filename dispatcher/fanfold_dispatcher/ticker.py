@@ -83,8 +83,8 @@ class Ticker:
     def _tick_or_problem(self, row: JobRow) -> Tick:
         try:
             schedule = job_schedule.schedule_of(row, self._node.jobs)
-            if isinstance(schedule, After):
-                registry.require(self._store, schedule.job)
+            for name in schedule.jobs if isinstance(schedule, After) else ():
+                registry.require(self._store, name)
             return self._next_tick(row, schedule)
         except Exception as error:
             if not _needs_code(registry.settings_of(row).schedule) and is_transient(error):

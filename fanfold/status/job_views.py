@@ -16,7 +16,7 @@ from fanfold_shared.schedules import Cron
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports.jobs import JobWithSuccess, by_name, histories, with_ids
-from fanfold_shared.store.scheduling import job_schedule
+from fanfold_shared.store.scheduling import job_schedule, upstream
 
 _HISTORY = 20
 _LONG_HISTORY = 100
@@ -52,7 +52,16 @@ def _summaries(
                 seconds=run.ended_at - run.started_at if run.ended_at and run.started_at else None,
             )
         )
-    return [_summary(row, past[row.id]) for row in rows]
+    return [_with_awaited(connection, row, _summary(row, past[row.id])) for row in rows]
+
+
+def _with_awaited(connection: Connection, row: JobWithSuccess, summary: JobSummary) -> JobSummary:
+    """Once some of the jobs that it is After have succeeded, say which have not."""
+    names = upstream.awaited(connection, row) if row.follows == registry.SEVERAL else []
+    if not 0 < len(names) < len(registry.upstream_of(row.definition | row.overrides)):
+        return summary
+    words = f"{summary.schedule}, and waits for {' and '.join(names)}"
+    return summary.model_copy(update={"schedule": words})
 
 
 def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:

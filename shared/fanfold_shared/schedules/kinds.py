@@ -65,16 +65,29 @@ class Delay:
 
 @dataclass(init=False, unsafe_hash=True)
 class After:
-    """Fires when a run of another job succeeds, with that run's slot and window."""
+    """Fires when a run of `job` succeeds, with that run's slot and window.
+
+    It starts once the `others` have succeeded for the same period too.
+    """
 
     job: str
+    others: tuple[str, ...]
 
-    def __init__(self, job: _Named | str, **misspelt: Never) -> None:
+    def __init__(self, job: _Named | str, *others: _Named | str, **misspelt: Never) -> None:
         refuse_misspelt("After", misspelt, "job")
-        name = getattr(job, "name", job)
-        if not isinstance(name, str) or not name.strip():
-            raise UsageError(f"After takes a job made by @app.job, or its name, not {job!r}.")
-        self.job = name
+        self.job, *rest = dict.fromkeys(map(_name_of, (job, *others)))
+        self.others = tuple(rest)
+
+    @property
+    def jobs(self) -> tuple[str, ...]:
+        return self.job, *self.others
+
+
+def _name_of(job: _Named | str) -> str:
+    name = getattr(job, "name", job)
+    if not isinstance(name, str) or not name.strip():
+        raise UsageError(f"After takes a job made by @app.job, or its name, not {job!r}.")
+    return name
 
 
 Schedule = Timetable | Delay | After

@@ -34,7 +34,8 @@ def to_spec(schedule: Schedule) -> Spec:
     """JSON that is the same in every process. The kind "custom" means that it needs its code."""
     check(schedule)
     if isinstance(schedule, After):
-        return {"kind": "after", "job": schedule.job}
+        others = {"others": list(schedule.others)} if schedule.others else {}
+        return {"kind": "after", "job": schedule.job, **others}
     if isinstance(schedule, Delay):
         return {"kind": "delay", "pause": schedule.pause, "initial_delay": schedule.initial_delay}
     # Exact types, since a subclass may fire at other times than its fields say.
@@ -72,6 +73,8 @@ def _build(spec: str) -> Schedule:
     kind = options.pop("kind")
     if kind not in _KINDS:
         raise unknown("kind of schedule", kind, _KINDS)
+    if kind == "after":
+        return After(options["job"], *options.get("others", ()))
     return _KINDS[kind](**options)
 
 
@@ -93,7 +96,7 @@ def in_words(spec: Mapping[str, Any]) -> str:
             pause = duration(schedule.pause)
             return f"{pause} after each run ends{_first_run(schedule.initial_delay)}"
         case After():
-            return f"after {schedule.job} succeeds"
+            return f"after {' and '.join(schedule.jobs)} succeed{'s' * (not schedule.others)}"
         case _:
             return str(spec["description"])
 
@@ -120,7 +123,7 @@ def parse(text: str, tz: str | None = None, dialect: str | None = None) -> Sched
     if tz is not None or dialect is not None:
         raise UsageError(f"A zone or a dialect goes with a cron expression, not with {text!r}.")
     if kind == "after":
-        return After(rest)
+        return After(*re.split(r"\s*,\s*|\s+and\s+", rest))
     return Every(_seconds(rest)) if kind == "every" else Delay(_seconds(rest))
 
 

@@ -30,6 +30,7 @@ _BY_NAME = select(jobs, NOW.label("now")).where(
 _UPDATE = update(jobs).where(jobs.c.id == bindparam("job"))
 # A process registers its jobs just before it joins, and only then do they count as present.
 _JOINING_SECONDS = 0.5
+SEVERAL = "*"  # in `follows`, for a job that is After more than one
 
 
 class LockedJob(NamedTuple):
@@ -64,17 +65,27 @@ def write(change: Change, job_id: int, **values: Any) -> None:
     change.execute(_UPDATE, {"job": job_id, **values})
 
 
-def upstream_of(settings: Mapping[str, Any]) -> str | None:
-    """The job that these settings' schedule is After."""
-    upstream: str | None = (settings["schedule"] or {}).get("job")
-    return upstream
+def upstream_of(settings: Mapping[str, Any]) -> list[str]:
+    """The jobs that these settings' schedule is After. The first gives it its slots."""
+    spec = settings["schedule"] or {}
+    return [spec["job"], *spec.get("others", ())] if "job" in spec else []
+
+
+def leading(connection: Connection, job: JobRow) -> JobRow | None:
+    names = upstream_of(job.definition | job.overrides)
+    return read(connection, job.namespace, names[0]) if names else None
+
+
+def _follows(settings: Mapping[str, Any]) -> str | None:
+    names = upstream_of(settings)
+    return SEVERAL if len(names) > 1 else next(iter(names), None)
 
 
 def revise(
     change: Change, job: LockedJob, definition: dict[str, Any], overrides: dict[str, Any]
 ) -> None:
     """Store the job's settings, and have a ticker look at them."""
-    follows = upstream_of(definition | overrides)
+    follows = _follows(definition | overrides)
     write(change, job.id, definition=definition, overrides=overrides, follows=follows, due_at=0)
     change.notifications.add(WAKE)
 
@@ -108,7 +119,7 @@ def register(store: Store, definitions: Definitions) -> None:
 def add(connection: Connection, namespace: str, definitions: Definitions) -> None:
     common = {"namespace": namespace, "overrides": {}, "due_at": 0}
     rows = [
-        common | {"name": name, "definition": definition, "follows": upstream_of(definition)}
+        common | {"name": name, "definition": definition, "follows": _follows(definition)}
         for name, definition in sorted(definitions.items())
     ]
     if rows:

@@ -21,7 +21,7 @@ from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.store import alerts, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.scheduling import windows
+from fanfold_shared.store.scheduling import upstream, windows
 from fanfold_shared.store.scheduling.backlog import Backlog, has_run, open_runs
 from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import jobs
@@ -111,7 +111,7 @@ def _apply(
 ) -> None:
     row = job.row
     is_removed = bool(row.absent_since and job.now - row.absent_since > policy.ABSENCE_SECONDS)
-    followers = [run for run in unfinished if run.waits_for == "ticker"]
+    followers = [run for run in unfinished if run.waits_for in ("ticker", "jobs")]
     if followers and (is_removed or not tick.is_absent):
         job = _skip(change, job, followers) if is_removed else _release(change, job, followers)
         row = job.row
@@ -209,8 +209,13 @@ def _report_skipping(change: Change, job: LockedJob, backlog: Backlog, patience:
 
 
 def _release(change: Change, job: LockedJob, followers: list[RunRow]) -> LockedJob:
-    """Let the runs of an `After` job start, now that a process is known to have its code."""
+    """Now that a process has the code of an `After` job, start the runs that await no job."""
     for run in followers:
+        is_joined = job.row.follows == registry.SEVERAL
+        if is_joined and (names := upstream.awaited(change.connection, job.row, run)):
+            why = f"Waits for {' and '.join(names)} to succeed for the same period."
+            settle.write_run(change, run.id, waits_for="jobs", reason=why)
+            continue
         start_at = windows.earliest_start(job.settings, job.now, run.window_end)
         free = {"waits_for": None, "reason": None, "start_at": start_at, "wake_at": start_at}
         settle.write_run(change, run.id, **free)

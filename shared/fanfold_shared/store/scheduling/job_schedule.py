@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import islice
 
+from sqlalchemy import Connection
+
 from fanfold_shared import schedules
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.rows import JobRow
@@ -63,8 +65,15 @@ def slots_from(row: JobRow, schedule: Timetable, start: datetime) -> Iterator[da
 
 def head_of(store: Store, row: JobRow) -> JobRow:
     """The job whose slots this one has: itself, or the first in its chain of After."""
+    if not row.follows:
+        return row
+    with store.reading() as connection:
+        return head_on(connection, row)
+
+
+def head_on(connection: Connection, row: JobRow) -> JobRow:
     seen = {row.name}
-    while row.follows and row.follows not in seen and (up := registry.find(store, row.follows)):
+    while (up := registry.leading(connection, row)) and up.name not in seen:
         seen.add(up.name)
         row = up
     return row

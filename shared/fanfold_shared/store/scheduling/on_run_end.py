@@ -21,8 +21,9 @@ _WAITS_FOR_TICKER = {
 }
 
 _FOLLOWERS = (
-    select(jobs.c.id)
-    .where(jobs.c.namespace == bindparam("namespace"), jobs.c.follows == bindparam("name"))
+    select(jobs.c.id, jobs.c.definition, jobs.c.overrides)
+    .where(jobs.c.namespace == bindparam("namespace"))
+    .where(jobs.c.follows.in_([bindparam("name"), registry.SEVERAL]))
     .order_by(jobs.c.name)
 )
 
@@ -36,8 +37,13 @@ def of_run(change: Change, job: LockedJob, run: RunRow, state: str) -> None:
         if job.row.failures:
             registry.write(change, job.id, failures=0)
         this = {"namespace": run.namespace, "name": job.name}
-        for follower_id in change.execute(_FOLLOWERS, this).scalars().all():
-            _follow(change, registry.lock(change, follower_id), run)
+        for follower in change.execute(_FOLLOWERS, this).all():
+            first, *others = registry.upstream_of(follower.definition | follower.overrides)
+            if job.name == first:
+                _follow(change, registry.lock(change, follower.id), run, bool(others))
+            elif job.name in others:  # the ticker lets go the runs that waited for this one
+                registry.write(change, follower.id, due_at=0)
+                change.notifications.add(WAKE)
 
 
 def _start_delay(change: Change, job: LockedJob, run: RunRow) -> None:
@@ -63,9 +69,13 @@ def _count_failure(change: Change, job: LockedJob, run: RunRow) -> None:
         alerts.record(change, "breaker", job.name, run.id, f"The schedule is paused {why}. {cure}")
 
 
-def _follow(change: Change, job: LockedJob, run: RunRow) -> None:
+def _follow(change: Change, job: LockedJob, run: RunRow, has_others: bool) -> None:
     """Give the job a run with the slot and window of the one that has succeeded."""
-    backlog = Backlog(change, job, open_runs(change, [job.id])[job.id], run.zone)
+    unfinished = open_runs(change, [job.id])[job.id]
+    is_awaiting = any(each.origin == "manual" and each.waits_for for each in unfinished)
+    if has_others and run.origin == "manual" and is_awaiting:  # that run stands for this one too
+        return
+    backlog = Backlog(change, job, unfinished, run.zone)
     slot, row, window = run.scheduled_for, job.row, Span(run.window_start, run.window_end)
     if run.origin == "schedule":
         backlog.covered_upto = row.covered_upto or window.start

@@ -1,7 +1,7 @@
 """What operators change about a job without a deploy: its schedule, its queue, and a pause."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sqlalchemy import update
@@ -20,14 +20,20 @@ from fanfold_shared.store.schema import runs
 OVERRIDABLE = ("schedule", "queue", "paused")
 
 
-def refuse_circle(name: str, upstream: str | None, next_up: Callable[[str], str | None]) -> None:
-    chain = [name]
-    while upstream and upstream not in chain:
-        chain.append(upstream)
-        upstream = next_up(upstream)
-    if upstream == name:
-        circle = " after ".join([*chain, name])
-        raise UsageError(f"Jobs cannot follow each other in a circle: {circle}. Use Delay to loop.")
+def refuse_circle(
+    name: str, upstream: Sequence[str], next_up: Callable[[str], Sequence[str]]
+) -> None:
+    chains, seen = [[name, each] for each in upstream], set()
+    while chains:
+        *_, last = chain = chains.pop()
+        if last == name:
+            raise UsageError(
+                f"Jobs cannot follow each other in a circle: {' after '.join(chain)}. "
+                "Use Delay to loop."
+            )
+        if last not in seen:
+            seen.add(last)
+            chains += ([*chain, each] for each in next_up(last))
 
 
 def pause(store: Store, name: str) -> None:
@@ -56,8 +62,12 @@ def set_schedule(store: Store, name: str, schedule: Schedule) -> None:
     spec = schedules.to_spec(schedule)
     if spec["kind"] == "custom":
         raise UsageError("A schedule that needs code cannot be an override. Put it in @app.job.")
-    upstream = registry.upstream_of({"schedule": spec})
-    refuse_circle(name, upstream, lambda each: registry.require(store, each).follows)
+
+    def next_up(each: str) -> list[str]:
+        row = registry.require(store, each)
+        return registry.upstream_of(row.definition | row.overrides)
+
+    refuse_circle(name, registry.upstream_of({"schedule": spec}), next_up)
     _override(store, name, schedule=spec)
 
 

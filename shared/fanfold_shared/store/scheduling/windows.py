@@ -73,7 +73,7 @@ def gaps(span: Span, taken: Iterable[Span]) -> list[Span]:
 
 def not_done_upstream(connection: Connection, job: JobRow, span: Span) -> list[Span]:
     """The parts of the span that an `After` job must leave until its upstream job has done them."""
-    upstream = registry.read(connection, job.namespace, job.follows) if job.follows else None
+    upstream = registry.leading(connection, job)
     if upstream is None:
         return []
     done = of(run for run in runs_near(connection, upstream.id, span) if run.state == "succeeded")
