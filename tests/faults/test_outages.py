@@ -7,6 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from fanfold import RetryAfter, Rows
+from fanfold_shared.model.errors import Unreachable
 from tests.own_servers import free_ports
 from tests.pipeline import bank
 from tests.proxy import Proxy
@@ -14,8 +15,8 @@ from tests.waiting import wait_until
 
 
 def status_of(url):
-    try:
-        return httpx.get(url, trust_env=False).status_code
+    try:  # there is no TLS, and loading certificates would take longer than the request
+        return httpx.get(url, trust_env=False, verify=False).status_code
     except httpx.TransportError:
         return None
 
@@ -56,6 +57,18 @@ def test_every_role_rides_out_the_database_and_the_broker(make_site, database_ur
         assert all(member.exit_code is None for member in site.fleet.members)
         for member in site.fleet.members:
             assert "Traceback" not in member.output()
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_pooled_connection_that_was_cut_counts_as_an_outage(database_url, make_app):
+    with Proxy(database_url) as line:
+        database = make_app(line.url).store.database
+        assert database.answers()
+        line.cut()
+        with pytest.raises(Unreachable):
+            database.autocommitting()
+        with database.autocommitting() as connection:
+            assert connection.scalar(sa.text("SELECT 1")) == 1
 
 
 @pytest.mark.parametrize("restored_one", ["ledger", None])

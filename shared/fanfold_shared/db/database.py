@@ -63,10 +63,13 @@ class Database:
         try:
             return kind(self.engine)
         except exc.DBAPIError as error:
-            reason = str(error.orig).strip().splitlines()[0]
-            raise Unreachable(
-                f"Cannot reach the database {self}: {reason}. Check its URL, and that it is up."
-            ) from None
+            raise self._unreachable(error.orig) from None
+
+    def _unreachable(self, cause: BaseException | None) -> Unreachable:
+        reason = str(cause).strip().splitlines()[0]
+        return Unreachable(
+            f"Cannot reach the database {self}: {reason}. Check its URL, and that it is up."
+        )
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
@@ -95,7 +98,14 @@ class Database:
         """A connection whose writes leave no lock behind, even if this process freezes."""
         if self.is_sqlite:
             return self.transaction()
-        return self.connect().execution_options(isolation_level="AUTOCOMMIT")
+        connection = self.connect()
+        try:
+            return connection.execution_options(isolation_level="AUTOCOMMIT")
+        except self.engine.dialect.loaded_dbapi.Error as error:
+            # On MySQL the switch is a round trip, whose failure SQLAlchemy passes on unwrapped.
+            connection.invalidate()
+            connection.close()
+            raise self._unreachable(error) from None
 
     def answers(self) -> bool:
         try:
