@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import uuid
 from contextlib import ExitStack, closing
@@ -7,13 +9,25 @@ import pytest
 from fanfold import App
 from fanfold.hosting.process import Process
 from tests import servers
+from tests.spare_databases import SpareDatabases
 from tests.waiting import wait_until
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "unmigrated: `database_url` starts without Fanfold's tables")
     # Found once, before xdist starts its processes, so that they share any container.
     for server in servers.LOCAL:
         os.environ[servers.variable(server)] = servers.find(server) or ""
+    # PyMySQL would parse every public certificate for each connection, which takes 30 ms.
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    # Where Python is told to write no bytecode, each new process would compile the source again.
+    for folder in ("fanfold", "dispatcher", "workers", "shared"):
+        compileall.compile_dir(config.rootpath / folder, quiet=2)
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would scan every module and test
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -31,11 +45,24 @@ def no_settings_from_the_shell(monkeypatch):
             monkeypatch.delenv(name)
 
 
+@pytest.fixture(scope="session")
+def spare_databases(tmp_path_factory):
+    with closing(SpareDatabases(tmp_path_factory.mktemp("spare"))) as spares:
+        yield spares
+
+
 @pytest.fixture
-def new_database(tmp_path):
-    """Call with "sqlite", "postgres" or "mariadb" for the URL of an empty database."""
+def new_database(tmp_path, spare_databases):
+    """Call with "sqlite", "postgres" or "mariadb" for the URL of an empty database.
+
+    With `migrated=True` it has Fanfold's tables already, which saves much time.
+    """
     with ExitStack() as stack:
-        yield lambda kind: stack.enter_context(servers.empty_database(kind, tmp_path))
+
+        def new(kind, migrated=False):
+            return stack.enter_context(spare_databases.borrow(kind, tmp_path, migrated))
+
+        yield new
 
 
 @pytest.fixture(params=["sqlite", "postgres", "mariadb"])
@@ -44,8 +71,8 @@ def kind(request):
 
 
 @pytest.fixture
-def database_url(kind, new_database):
-    return new_database(kind)
+def database_url(request, kind, new_database):
+    return new_database(kind, migrated=not request.node.get_closest_marker("unmigrated"))
 
 
 @pytest.fixture

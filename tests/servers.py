@@ -95,7 +95,10 @@ def empty_database(kind, folder):
 
 
 def end_mariadb_sessions(connection, database):
-    sessions = sa.text("SELECT id FROM information_schema.processlist WHERE db = :database")
+    sessions = sa.text(
+        "SELECT id FROM information_schema.processlist "
+        "WHERE db = :database AND id <> CONNECTION_ID()"
+    )
     for session in connection.scalars(sessions, {"database": database}).all():
         try:
             connection.exec_driver_sql(f"KILL {session}")

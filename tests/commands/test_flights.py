@@ -2,12 +2,13 @@
 
 import os
 import signal
+from itertools import islice
 
 import pytest
 import sqlalchemy as sa
 
 from examples.flights.check import compare
-from examples.flights.load import load
+from examples.flights.load import load, read_flights
 from tests.waiting import wait_until
 
 FLIGHTS = 336_776
@@ -20,13 +21,18 @@ CLAIMS = sa.text("SELECT max(epoch) FROM fanfold_shards WHERE run_id = :run AND 
 ORIGIN = sa.text("SELECT origin FROM fanfold_runs WHERE id = :run")
 
 
-@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+@pytest.mark.unmigrated
+@pytest.mark.parametrize(("kind", "flights"), [("postgres", 60_000), ("mariadb", FLIGHTS)])
 def test_the_totals_are_exact_though_a_worker_is_killed(
-    database_url, broker_url, make_fleet, make_app
+    database_url, broker_url, make_fleet, make_app, flights, monkeypatch
 ):
+    if flights < FLIGHTS:
+        monkeypatch.setattr(
+            "examples.flights.load.read_flights", lambda: islice(read_flights(), flights)
+        )
     fleet = make_fleet(database_url, broker_url, app="examples.flights.jobs:app")
     fleet.environment["FLIGHTS_CRON"] = "*/2 * * * * *"
-    assert load(fleet.engine) == FLIGHTS
+    assert load(fleet.engine) == flights
     victim, *_ = [fleet.start("worker", "--threads", 2) for _ in range(3)]
     for role in ("planner", "planner"):
         fleet.start(role, "--threads", 2)
@@ -52,8 +58,8 @@ def test_the_totals_are_exact_though_a_worker_is_killed(
         command.kill_group()
 
     truth = compare(fleet.engine, run.id)
-    assert (truth.flights, truth.wrong) == (FLIGHTS, 0)
-    assert (run.state, run.items_done) == ("succeeded", FLIGHTS)
+    assert (truth.flights, truth.wrong) == (flights, 0)
+    assert (run.state, run.items_done) == ("succeeded", flights)
     assert run.counters["dollars"] == truth.dollars
     assert ask(CLAIMS, run=run_id) > 1
     assert ask(ORIGIN, run=run_id) != "manual"

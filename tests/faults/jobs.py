@@ -31,7 +31,7 @@ class Touch(BaseModel):
 
 class Linger(BaseModel):
     until: float
-    burns: bool
+    burns_until: float
 
 
 def record(name, line):
@@ -67,7 +67,7 @@ def linger(ctx):
     record("calls", ctx.run_id)
     bank.note(ctx, str(ctx.run_id))
     while time.time() < ctx.params.until:
-        sum(range(10_000)) if ctx.params.burns else time.sleep(0.1)
+        sum(range(10_000)) if time.time() < ctx.params.burns_until else time.sleep(0.1)
 
 
 @app.job(over=holdings, retry=ONCE)

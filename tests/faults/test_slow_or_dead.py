@@ -22,7 +22,8 @@ def test_a_handler_outlasts_five_leases_and_the_brokers_timeouts(
     # Its handlers want more connections than its pool has, which must not cost it its lease.
     site.start(threads=6, dispatchers=False, FANFOLD_POOL_SIZE=5, FAULTS_LEASE_SECONDS=lease)
     until = time.time() + 5 * lease
-    runs = [site.app.trigger("linger", {"until": until, "burns": n < 2}) for n in range(10)]
+    burns = [until - 3 * lease] * 2 + [0] * 8  # twice as long as a starved lease would last
+    runs = [site.app.trigger("linger", {"until": until, "burns_until": each}) for each in burns]
     assert {run.wait(60).state for run in runs} == {"succeeded"}
     assert sorted(site.recorded("calls")) == [run.id for run in runs]
     assert bank.noted(site.ledger) == sorted(str(run.id) for run in runs)

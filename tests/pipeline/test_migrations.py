@@ -13,6 +13,8 @@ from alembic.migration import MigrationContext
 from fanfold import UsageError
 from fanfold_shared.store import migrate, reconciling
 
+pytestmark = pytest.mark.unmigrated
+
 
 def test_the_migrations_match_the_schema(app):
     app.store.ensure_tables()

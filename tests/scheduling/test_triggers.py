@@ -19,7 +19,7 @@ SLOT = datetime(2020, 2, 29, 18, tzinfo=UTC)
 
 @pytest.fixture
 def lite(make_app, new_database):
-    return make_app(new_database("sqlite"))
+    return make_app(new_database("sqlite", migrated=True))
 
 
 def test_a_key_gives_one_run_and_a_transaction_decides_whether_it_exists(app, start_fleet):

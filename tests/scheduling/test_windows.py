@@ -166,6 +166,7 @@ def as_hidden_use(app, seen, **options):
         ("sqlite", as_hidden_use),
     ],
 )
+@pytest.mark.unmigrated
 def test_a_run_waits_for_a_row_that_commits_late_and_says_for_whom(
     database_url, new_database, make_app, start_fleet, define
 ):

@@ -7,7 +7,7 @@ import pytest
 @pytest.fixture
 def one_app(make_app, new_database):
     """For what does not depend on the kind of database."""
-    return make_app(new_database("postgres"))
+    return make_app(new_database("postgres", migrated=True))
 
 
 @pytest.fixture

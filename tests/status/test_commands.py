@@ -64,6 +64,7 @@ def test_jobs_and_workers_before_and_after_a_fleet_starts(one_app, fanfold, star
     assert [each["id"] for each in fanfold(one_app, "workers", "--json")] == [fleet.node.id]
 
 
+@pytest.mark.unmigrated
 def test_plan_shows_the_skew_and_stores_nothing(app, fanfold):
     class Params(BaseModel):
         upto: int = 1_000

@@ -27,7 +27,7 @@ def is_listening(port):
 @pytest.fixture
 def small_app(make_app, new_database):
     """For what does not depend on the kind of database."""
-    return make_app(new_database("sqlite"))
+    return make_app(new_database("sqlite", migrated=True))
 
 
 @pytest.fixture
