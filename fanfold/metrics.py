@@ -44,6 +44,10 @@ GAUGES = {
     "rows_failed": (("job_name",), "Rows set aside by running runs."),
     "rows_left": (("job_name",), "Rows that running runs have left, as estimated."),
     "rows_per_second": (("job_name",), "The recent rate of running runs."),
+    "calls_in_flight": (("job_name",), "Calls of map() that running runs have out."),
+    "call_latency_seconds": (("job_name",), "Their recent mean latency."),
+    "call_refusals": (("job_name",), "Calls of running runs that raised RetryAfter."),
+    "call_retries": (("job_name",), "Calls of running runs that failed with attempts left."),
     "last_success_timestamp_seconds": (("job_name",), "When the newest successful run ended."),
     "last_failure_timestamp_seconds": (("job_name",), "When the newest failed run ended."),
     "last_success_duration_seconds": (("job_name",), "How long the newest successful run took."),
@@ -135,3 +139,8 @@ def _add_running(gauges: _Gauges, fleet: FleetState) -> None:
         gauges.add("rows_failed", progress.counts.totals.failed, run.job)
         gauges.add("rows_left", progress.left, run.job)
         gauges.add("rows_per_second", progress.rate or 0, run.job)
+        if calls := progress.calls:
+            gauges.add("calls_in_flight", calls.in_flight, run.job)
+            gauges.raise_to("call_latency_seconds", calls.latency or 0, run.job)
+            gauges.add("call_refusals", calls.refusals, run.job)
+            gauges.add("call_retries", calls.retries, run.job)

@@ -8,7 +8,7 @@ from fanfold_dispatcher import since
 from fanfold_shared.runtime.consumer import Consumer, leave, release
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
-from fanfold_shared.sources import Piece, Walk
+from fanfold_shared.sources import Piece, Source, Walk
 from fanfold_shared.sources.cutting import KEYS_AT_ONCE
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.work import settle, shards, traffic
@@ -48,7 +48,7 @@ class Planner:
             return self._broadcast(claim, run, walk)
         store, row = self._node.store, claim.row
         turn_ends = time.monotonic() + _TURN_SECONDS
-        for pieces in self._waves(walk, claim, bool(source.below)):
+        for pieces in self._waves(walk, claim, source):
             children = [_child(piece) for piece in pieces]
             if _ends(pieces, claim):
                 if self._goes_uncut(claim, children):
@@ -60,21 +60,25 @@ class Planner:
             if time.monotonic() > turn_ends or self._node.stopping.is_set():
                 return release(self._node, claim)
 
-    def _waves(self, walk: Walk, claim: Claim, is_nested: bool) -> Iterator[list[Piece]]:
+    def _waves(self, walk: Walk, claim: Claim, source: Source) -> Iterator[list[Piece]]:
         """Each is cut from where the claim's cursor then stands."""
         row, threads = claim.row, self._node.store.fleet().threads(claim.work_lane)
-        threads = max(min(threads, claim.settings.concurrency or threads), _FEWEST_THREADS)
+        # A shard of calls ends by waiting for its slowest, so those are as few as can be.
+        fewest = 1 if source.call else _FEWEST_THREADS
+        threads = max(min(threads, claim.settings.concurrency or threads), fewest)
         is_sparse = bool(row.checkpoints)  # after a hand-back, until a wave shows otherwise
         if not row.depth and not row.checkpoints:
             pieces, seconds = self._first_wave(walk, claim, threads)
-            if _ends(pieces, claim) or seconds > _QUICK_SECONDS:
+            if _ends(pieces, claim) or seconds > (
+                _TURN_SECONDS / 4 if source.call else _QUICK_SECONDS
+            ):
                 yield pieces
                 is_sparse = _is_sparse(pieces, seconds)
         # How many threads have no shard yet. A plan that is taken up again has filled them.
         unfilled = 0 if row.checkpoints > 1 else threads
         while True:
             rows, count = SHARD_ROWS, _SHARDS_A_WAVE
-            if is_nested:  # its cuts rest on a sample, which costs the same for any count
+            if source.below:  # its cuts rest on a sample, which costs the same for any count
                 count = max(count, unfilled)
             elif is_sparse:
                 rows, count = _SPARSE_SHARD_ROWS, KEYS_AT_ONCE // _SPARSE_SHARD_ROWS

@@ -14,6 +14,7 @@ from rich.text import Text
 from fanfold.cli.console import plain
 from fanfold.status.models import (
     Activity,
+    Calls,
     JobSummary,
     Overview,
     Reason,
@@ -63,6 +64,14 @@ def _slot(view: RunDetail) -> str:
 
 def _rate(rate: float | None) -> str | None:
     return None if rate is None else f"{rate:,.{0 if rate >= 100 else 2}f}/s"
+
+
+def _calls(calls: Calls) -> str:
+    latency = "" if calls.latency is None else f" in {calls.latency * 1000:,.0f} ms each"
+    return (
+        f"{calls.in_flight:,} in flight, {calls.answers:,} answered{latency}, "
+        f"{calls.refusals:,} refused, {calls.retries:,} retried"
+    )
 
 
 def _percent(run: RunSummary) -> str | None:
@@ -174,6 +183,7 @@ def run(view: RunDetail) -> Lines:
         "Rows": f"{view.items_done:,} done, {view.items_failed:,} failed"
         + (f", {left} left" if view.items_left else ""),
         "Rate": _rate(view.rate),
+        "Calls": view.calls and _calls(view.calls),
         "Time left": _time(view.seconds_left),
         "Took" if view.ended_at else "Elapsed": _time(view.seconds),
         "Scheduled": f"{_slot(view)} ({view.origin}), on queue {view.queue}",

@@ -124,6 +124,16 @@ class FailedRow(BaseModel):
     failed_at: datetime | None
 
 
+class Calls(BaseModel):
+    """Those of `.map`, over the whole fleet."""
+
+    in_flight: int
+    latency: float | None  # the mean, in seconds: lately, or overall once none is in flight
+    answers: int
+    refusals: int  # calls that raised RetryAfter
+    retries: int  # calls that failed with attempts left
+
+
 class RunDetail(RunSummary):
     params: Annotated[dict[str, Any], AfterValidator(without_passwords)]
     zone: str
@@ -135,6 +145,7 @@ class RunDetail(RunSummary):
     is_pruned: bool  # retention has taken its shards, so it cannot be retried
     rate: float | None  # rows a second: lately, or overall once it has ended
     seconds_left: float | None
+    calls: Calls | None
     levels: list[Level]
     slowest: list[Activity]
     failed_rows: list[FailedRow]  # the first few

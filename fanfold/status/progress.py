@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from fanfold.status.fleet_state import FleetState
-from fanfold.status.models import to_datetime
+from fanfold.status.models import Calls, to_datetime
 from fanfold_shared.model import lanes
 from fanfold_shared.model.allowance import Allowance
+from fanfold_shared.model.call_figures import CallFigures
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.pace import Pace
 from fanfold_shared.model.rows import RunRow, RunWithSettings
@@ -93,6 +94,13 @@ class Progress:
         threads = self.fleet.live.threads(lanes.for_shard("work", run.queue, run.home))
         is_limiting = pace and pace.threads < min(threads, self.concurrency or threads)
         return pace if is_limiting and self.left else None
+
+    @cached_property
+    def calls(self) -> Calls | None:
+        if not self.run.calls:
+            return None
+        figures = CallFigures.of(self.run.calls, self.fleet.live.lanes)
+        return Calls(in_flight=figures.in_flight, latency=figures.latency, **vars(figures.counts))
 
     @property
     def is_planning(self) -> bool:

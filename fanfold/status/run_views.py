@@ -78,6 +78,7 @@ def run(store: Store, run_id: int) -> RunDetail:
             is_pruned=row.pruned_at is not None,
             rate=progress.rate,
             seconds_left=progress.seconds_left,
+            calls=progress.calls,
             levels=_levels(progress),
             slowest=[fleet.activity(shard) for shard in progress.running[:_SLOWEST]],
             failed_rows=[_failed_row(shard) for shard in failed],

@@ -18,7 +18,7 @@ _ROUGH_BATCHES = 50  # after which a big fixture goes on at full speed
 def unhurried(job: Job) -> Job:
     """The job without its backoff, its rate, its hours, or the waits that its handler asks for."""
     double = copy.copy(job)
-    double.waits_for_writers = False
+    double.waits_for_writers = double.rests_as_asked = False
     retry = Retry(job.options.retry.attempts, backoff=0, hold_for=0)
     unlimited = {"retry": retry, "rate": None, "during": None, "gentle": False}
     double.options = job.options.model_copy(update=unlimited)

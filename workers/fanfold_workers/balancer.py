@@ -107,7 +107,7 @@ class Balancer:
             if run.revision != row.revision:
                 loop.ask_to_leave()  # which a long row may keep it from, so it may still split
             if run.rest_seconds > 0 and row.kind == "work":
-                loop.ask_to_leave()
+                loop.ask_to_rest(run.rest_seconds)
                 continue
             going.append(loop)
         self._ask_for_turns(going)

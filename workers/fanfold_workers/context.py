@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from fanfold_shared.model import codec, counters
 from fanfold_shared.model.counters import Amount, Counters
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.rows import ClaimRow
 from fanfold_shared.runtime.run_context import RunContext, RunFacts
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.batch import BatchControl
@@ -92,9 +93,12 @@ class Context(RunContext):
             raise UsageError("Pass ctx.idempotency_key() the batch's item that the key is for.")
         else:
             identity = self._batch.page.identity(item)
-        # Manual runs can share an instant, and each is an occasion of its own.
-        slot = row.token if row.run_origin == "manual" else row.scheduled_for.astimezone(UTC)
-        # Under since= a later run may finish this one's rows, so their stamps are the occasion.
-        occasion = "" if not is_one_call and self._facts.follows_stamps else str(slot)
-        parts = (row.namespace, row.job, occasion, row.kind, identity)
-        return hashlib.sha256("\n".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+        return key_for(row, self._facts.follows_stamps and not is_one_call, identity)
+
+
+def key_for(row: ClaimRow, follows_stamps: bool, identity: str) -> str:
+    # Manual runs can share an instant, and each is an occasion of its own.
+    slot = row.token if row.run_origin == "manual" else row.scheduled_for.astimezone(UTC)
+    # Under since= a later run may finish this one's rows, so their stamps are the occasion.
+    parts = (row.namespace, row.job, "" if follows_stamps else str(slot), row.kind, identity)
+    return hashlib.sha256("\n".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]

@@ -49,11 +49,10 @@ def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None
     leave(node, claim, write)
 
 
-def rest(node: Node, claim: Claim, error: RetryAfter) -> None:
-    """Give up the thread, and have the whole job wait as the handler asked."""
+def rest_job(node: Node, claim: Claim, error: RetryAfter) -> None:
+    """Have every shard of the job wait as this one's handler asked."""
     if error.seconds and error.rests_job and claim.row.kind == "work":
         persistently(node, lambda: rests.begin(node.store, claim.row.job_id, error.seconds))
-    hand_back(node, claim, error.seconds, f"It waits, as {error}.")
 
 
 class Culprit(NamedTuple):

@@ -17,6 +17,7 @@ from fanfold_shared.db.database import Database
 from fanfold_shared.model import limits
 from fanfold_shared.model.error_text import in_words, summary_of
 from fanfold_shared.model.errors import ClaimLost, Postponed
+from fanfold_shared.model.retry import RetryAfter
 from fanfold_shared.runtime.consumer import about
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun
@@ -285,16 +286,25 @@ class ShardLoop:
             case "isolate":
                 walk = self._assignment.walk
                 culprit = endings.find_culprit(claim, walk, batch, error, self._is_one_call)
-                endings.isolate(node, claim, walk, culprit, error, self._job.options.retry)
-                return False
+                return self._isolate(culprit, error)
             case "hand_back":
+                if isinstance(error, RetryAfter):
+                    endings.rest_job(node, claim, error)
                 why = f"It waits, as {error}." if decision.shrinks_batches else None
-                endings.hand_back(node, claim, decision.wait, why)
-                return False
+                return self._hand_back(decision.wait, why)
             case "give_up":
                 claim.retries += decision.counts
                 raise error
         return True
+
+    def _isolate(self, culprit: endings.Culprit, error: BaseException) -> bool:
+        walk, retry = self._assignment.walk, self._job.options.retry
+        endings.isolate(self._node, self.claim, walk, culprit, error, retry)
+        return False
+
+    def _hand_back(self, delay: float = 0, why: str | None = None) -> bool:
+        endings.hand_back(self._node, self.claim, delay, why)
+        return False
 
     # Live splits.
 
@@ -338,6 +348,9 @@ class ShardLoop:
         self.may_go_on = False
         self._leaving.set()
         self._woken.set()
+
+    def ask_to_rest(self, seconds: float) -> None:
+        self.ask_to_leave()
 
     def ask_to_take_turns(self) -> bool:
         """Have it hand its thread back, and say whether that frees one soon."""

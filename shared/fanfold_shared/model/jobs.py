@@ -65,8 +65,10 @@ class Job:
         self._functions: list[object] = [handler, self.options.over]
         if isinstance(self.options.over, Source):
             self._functions += self.options.over.below
+            self._functions += [self.options.over.call.function] if self.options.over.call else []
         self.was_seen_reading_window = False  # by this process, though its code does not show it
         self.waits_for_writers = True  # before `ctx.window` is read; not so in tests
+        self.rests_as_asked = True  # after a call's `RetryAfter`; not so in tests
         self.timeout = None if self.is_plain else BATCH_TIMEOUT
         if self.options.timeout is not None:
             self.timeout = to_seconds(self.options.timeout, f"The timeout of job {self.name!r}")
@@ -180,7 +182,8 @@ def require_ordinary(function: Callable[..., object], user: str) -> None:
     if any(is_lazy(each) for is_lazy in lazy for each in called):
         raise UsageError(
             f"{user} needs an ordinary function: an async or generator function returns before it "
-            "does its work. Call asyncio.run() inside an ordinary one."
+            "does its work. To await a call for each row, give the async function to the source, "
+            "as in over=Rows(table).map(fn). Otherwise call asyncio.run() inside an ordinary one."
         )
 
 

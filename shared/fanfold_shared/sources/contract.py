@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sqlalchemy import ColumnElement, Connection
 
+from fanfold_shared.sources.calls import CallOptions
 from fanfold_shared.sources.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -51,6 +52,17 @@ class Page(Protocol):
     @property
     def ends_parent(self) -> bool:
         """Whether it has a parent, and holds that parent's last rows."""
+
+    @property
+    def call(self) -> CallOptions | None:
+        """What `.map` calls for each item."""
+
+    @property
+    def can_change(self) -> bool:
+        """Whether its items are rows that others may write."""
+
+    def places(self) -> list[str]:
+        """For each item, text that no other in the run has, even if the two are equal."""
 
     def position(self, count: int) -> Position:
         """The position just past the first `count` items, which end on a whole unit."""

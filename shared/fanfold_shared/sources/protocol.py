@@ -19,6 +19,7 @@ from sqlalchemy import ColumnElement
 
 from fanfold_shared.model import codec
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.sources.calls import CallOptions
 from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key, describe_key
 from fanfold_shared.sources.snapshot import Snapshot
@@ -140,6 +141,7 @@ class Source(ABC):
     db: str | None = None
     below: tuple[Callable[[Any], "Source"], ...] = ()
     since: Any = None  # the column whose stamps show what has changed since the job's last run
+    call: CallOptions | None = None  # from `.map`. It applies to the innermost level's items.
     is_per_worker = False  # whether each live worker gets one item, as with Broadcast
     stores_values = False  # whether opening it writes to Fanfold's own database
 
@@ -188,11 +190,29 @@ class Source(ABC):
                 "then() takes a function from a parent to its source, such as "
                 f"lambda user: Rows(orders, where=...), not a {type(source_under).__name__}."
             )
+        if self.call:
+            raise UsageError(
+                "map() is for the items that reach the handler, so put it after then()."
+            )
         self.check_as_parent()
         check_depth(len(self.below) + 2)
         deeper = copy(self)
         deeper.below = (*self.below, source_under)
         return deeper
+
+    def map(self, function: Callable[[Any, Any], Any], concurrency: int | None = None) -> Self:
+        """Call `function(item, ctx)` for each item, many at once and outside any transaction.
+
+        The batch then yields `(item, result)`. `concurrency` is a ceiling for the whole fleet.
+        """
+        return self.calling(CallOptions.of(function, concurrency))
+
+    def calling(self, call: CallOptions) -> Self:
+        if self.call:
+            raise UsageError("A source takes one map(). Make both calls in one function.")
+        mapped = copy(self)
+        mapped.call = call
+        return mapped
 
     @property
     def shape(self) -> str:

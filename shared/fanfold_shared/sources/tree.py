@@ -226,7 +226,9 @@ class TreeNode:
         check_depth(len(self.above) + 1 + len(self.below) + len(source.below))
         if len(self.below) > 1:
             source.check_as_parent()
-        return source
+            if source.call:
+                raise UsageError("map() is for the innermost source, and this one gives parents.")
+        return source.calling(self.source.call) if self.source.call else source
 
 
 def _keys_in(found: Slice) -> list[Key]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import cutting
+from fanfold_shared.sources.calls import CallOptions, NeedsCalls
 from fanfold_shared.sources.contract import (
     BadParent,
     BatchTransaction,
@@ -35,6 +36,7 @@ class Walk:
 
     def __init__(self, source: Source, surroundings: Surroundings | Tables) -> None:
         """The walks of one run can share their `Tables`."""
+        self.is_for_calls = False  # or else a page that has a `.map` is refused
         self._source = source
         self._tables = surroundings if isinstance(surroundings, Tables) else Tables(surroundings)
         self._root = TreeNode(source, self._tables, PARENTS_PER_PAGE)
@@ -43,7 +45,9 @@ class Walk:
         self._decoded = lru_cache(1)(decode)
         self._ahead: ReadAhead | None = None
 
-    def read(self, after: Position, upto: Position, size: int, txn: BatchTransaction) -> Page:
+    def read(
+        self, after: Position, upto: Position, size: int, txn: BatchTransaction | None
+    ) -> Page:
         """Up to `size` rows of one parent, or about as many in whole groups."""
         search, self._ahead = _Search(after, max(1, size), txn, self._source.db), None
         return self._found_by(search, decode(after), upto)
@@ -63,6 +67,8 @@ class Walk:
     def _found_by(self, search: "_Search", after: Path, upto: Position) -> Page:
         with self._reading:
             page = search.under(self._root, after, self._decoded(upto), True)
+        if page and page.call and not self.is_for_calls:
+            raise NeedsCalls
         return page or search.empty_page(is_last=True)
 
     def forget_parents(self) -> None:
@@ -100,7 +106,9 @@ class Walk:
 class _Search:
     """One read's way past childless parents to the next rows."""
 
-    def __init__(self, after: Position, size: int, txn: BatchTransaction, db: str | None) -> None:
+    def __init__(
+        self, after: Position, size: int, txn: BatchTransaction | None, db: str | None
+    ) -> None:
         self._after, self._size, self._txn, self._db = after, size, txn, db
         self._passed: Path = ()
         self._childless_left = CHILDLESS_PER_READ
@@ -122,7 +130,7 @@ class _Search:
             if found.items:
                 return self._page_of(node, found, upto, is_last)
             self._db = node.db
-            if level.reads_in(self._txn):
+            if self._txn and level.reads_in(self._txn):
                 self._began_in = node
             return None
 
@@ -143,6 +151,7 @@ class _Search:
             )
             if (
                 self._ahead
+                and self._txn
                 and is_whole
                 and (whole := self._ahead.take(node, child, self._size, self._txn))
             ):
@@ -202,6 +211,20 @@ class _Page:
     def group_ends(self) -> Sequence[int] | None:
         return self._slice.group_ends
 
+    @property
+    def call(self) -> CallOptions | None:
+        return self.node.source.call
+
+    @property
+    def can_change(self) -> bool:
+        return type(self._slice).snapshot is not Slice.snapshot
+
+    def places(self) -> list[str]:
+        found, above = self._slice, [step.key for step in self.node.path] or ""
+        # The rows of a group have one key.
+        name = found.key if found.group_ends is None else found.identity
+        return [f"{above}{name(index)}" for index in range(len(found.items))]
+
     def position(self, count: int) -> Position:
         if count == 0:
             return self._after
@@ -260,6 +283,11 @@ class _EmptyPage:
     parents: tuple[Any, ...] = ()
     group_ends: Sequence[int] | None = None
     ends_parent: bool = False
+    call: CallOptions | None = None
+    can_change: bool = False
+
+    def places(self) -> list[str]:
+        return []
 
     @property
     def items(self) -> list[Any]:
