@@ -18,6 +18,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first one")
     parser.add_argument("--seeds", type=int, default=500, help="on each database (default: 500)")
     parser.add_argument("--database", choices=KINDS, help="default: all")
+    parser.add_argument("--django", action="store_true", help="handlers that use Django's ORM")
     options = parser.parse_args()
     logging.getLogger("fanfold").setLevel(logging.CRITICAL)  # each refusal is logged as an error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its database is dropped
@@ -26,11 +27,11 @@ def main():
         with (
             tempfile.TemporaryDirectory() as folder,
             servers.empty_database(KINDS[kind], Path(folder)) as url,
-            judge_on(url, through_pgbouncer=kind == "pgbouncer") as judge,
+            judge_on(url, kind == "pgbouncer", options.django) as judge,
         ):
             for seed in range(options.seed, options.seed + options.seeds):
                 try:
-                    judge.check(draw(seed))
+                    judge.check(draw(seed, options.django))
                 except AssertionError as error:
                     failures += 1
                     print(f"FAILED --database {kind} --seed {seed} --seeds 1: {error}", flush=True)

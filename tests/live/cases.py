@@ -11,10 +11,12 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 
 from fanfold import App, Retry, Rows, UsageError
+from tests.live import django_styles
 from tests.live.outsider import Outsider, Write
 from tests.live.styles import OFFSPRING, STYLES
 from tests.live.tables import KEYS, tables_for
 from tests.own_servers import PgBouncer
+from tests.with_django import project
 
 _WALKS = ("key", "by", "keep_together", "then")
 _ACTIONS = ("deposit", "renew", "insert", "delete")
@@ -37,12 +39,18 @@ class Case:
     accounts: int = 12
     batch_size: int | None = None
     threads: int = 1
+    under_django: bool = False
 
 
-def draw(seed):
+def styles_of(under_django):
+    return django_styles.STYLES if under_django else STYLES
+
+
+def draw(seed, under_django=False):
     """Seeds that follow each other go through the styles in turn."""
-    name = list(STYLES)[seed % len(STYLES)]
-    style, chance = STYLES[name], random.Random(seed)
+    styles = styles_of(under_django)
+    name = list(styles)[seed % len(styles)]
+    style, chance = styles[name], random.Random(seed)
     form, accounts = chance.choice(style.forms), chance.randrange(8, 30)
     # Few writes at a time, since a batch that is redone for one hides what another would do.
     numbers = chance.sample([n for n in range(1, accounts) if n % 4 != 3], chance.randint(1, 3))
@@ -50,16 +58,19 @@ def draw(seed):
         style=name,
         form=form,
         writes=tuple(Write(chance.choices(_ACTIONS, (3, 2, 1, 1))[0], n) for n in numbers),
-        key=chance.choice(list(KEYS)),
+        key=chance.choice(django_styles.KEYS if under_django else list(KEYS)),
         walk=style.walk or chance.choice(("key", "then") if form == "group by" else _WALKS),
         has_where=chance.random() < 0.7,
         accounts=accounts,
         batch_size=chance.choice((None, 3, 7)),
         threads=chance.choice((1, 1, 3)),
+        under_django=under_django,
     )
 
 
 def _source(case, tables):
+    if case.under_django:
+        return django_styles.source(case, tables)
     accounts, owners, Account = tables.accounts, tables.owners, tables.Account
     total = sa.func.sum(accounts.c.cents).label("cents")
     of = {
@@ -95,7 +106,7 @@ def _serial_outcomes(case, tables, before, outsider):
     There are two liberties. An account that was inserted in mid-run may be met or not. And a job
     that only reads an account may have had its turn just before the account left the source.
     """
-    style = STYLES[case.style]
+    style = styles_of(case.under_django)[case.style]
     written = copy.deepcopy(before)
     outsider.replay(*written)
 
@@ -131,7 +142,7 @@ class Judge:
 
     def check(self, case):
         """Raises WrongResult unless it equals a plain loop, or was refused and wrote nothing."""
-        style, tables = STYLES[case.style], tables_for(case.key)
+        style, tables = styles_of(case.under_django)[case.style], tables_for(case.key)
         tables.fill(self._engine, range(1, case.accounts))
         before = tables.read(self._engine)
         outsider = Outsider(self._engine, tables, case.writes, style.deposit)
@@ -184,7 +195,7 @@ class Judge:
             retry=Retry(attempts=1),  # meeting another writer must cost no attempt
         )
         def job(batch, ctx):
-            STYLES[case.style].handler(tables, batch, ctx, outsider.pause)
+            styles_of(case.under_django)[case.style].handler(tables, batch, ctx, outsider.pause)
 
         try:
             run = self._app.run(job, threads=case.threads, watch=watch)
@@ -194,11 +205,12 @@ class Judge:
 
 
 @contextmanager
-def judge_on(url, through_pgbouncer=False):
+def judge_on(url, through_pgbouncer=False, under_django=False):
     """Behind a pooler the guard has another way to compare, which needs no second connection."""
     with ExitStack() as stack:
         engine = sa.create_engine(url)
         stack.callback(engine.dispose)
         if through_pgbouncer:
             url = stack.enter_context(PgBouncer(url, pool_size=5)).url
-        yield Judge(stack.enter_context(closing(App(url))), engine)
+        app = project.app_on(url) if under_django else closing(App(url))
+        yield Judge(stack.enter_context(app), engine)

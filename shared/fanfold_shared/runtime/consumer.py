@@ -167,6 +167,7 @@ class Consumer:
             log.info("Stopped, since %s", lost, extra=about(claim))
         finally:
             self._node.held.discard(held)
+            self._node.deployment.clean_up()
         return None
 
     def _give_up(self, claim: Claim, error: BaseException) -> None:

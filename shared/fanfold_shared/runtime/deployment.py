@@ -27,6 +27,8 @@ class Deployment:
         self.alert_hooks: list[Callable[[Alert], object]] = []
         # The class of a batch's transaction, where a framework has its own.
         self.unit_of_work: type[Any] | None = None
+        # Called on a thread that has run user code, to close what a framework opened for it.
+        self.clean_up: Callable[[], None] = lambda: None
 
     def check_databases(self, job: Job) -> None:
         """Raise if one that the job names does not answer, which a fleet would wait out."""

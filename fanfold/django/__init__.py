@@ -1,0 +1,7 @@
+"""Fanfold as a Django app. Add "fanfold.django" to INSTALLED_APPS."""
+
+from fanfold.django.application import DjangoApp
+
+app = DjangoApp()
+
+__all__ = ["app"]

@@ -1,0 +1,1 @@
+"""Django tells only apps that have this module about a migration. The tables are Fanfold's own."""

@@ -1,0 +1,136 @@
+"""A batch's unit of work under Django: SQLAlchemy's, with its connection lent to Django's ORM."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, close_old_connections, connections, router
+from django.db.models.base import ModelBase
+from django.db.models.signals import pre_save
+from sqlalchemy import Connection
+
+from fanfold.django import bulk, lending
+from fanfold.django.cursor import original, raising_djangos
+from fanfold.django.databases import DjangoDatabases
+from fanfold.django.source import table_of
+from fanfold_shared.db.faults import Fault
+from fanfold_shared.model.errors import UsageError
+from fanfold_workers.batch import BatchControl
+from fanfold_workers.sql import statements
+from fanfold_workers.sql.bulk.writer import Writer
+from fanfold_workers.sql.transaction import SqlAlchemyTransaction
+
+log = logging.getLogger("fanfold")
+_in_hand: set[BatchControl] = set()  # the batches that handlers have, in this process
+
+
+class DjangoTransaction(SqlAlchemyTransaction):
+    _databases: DjangoDatabases
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._lending = ExitStack()
+        self._wrappers: list[Any] = []
+        self._on_commit: list[Callable[[], object]] = []
+        self._is_committed = False
+
+    def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
+        super().begin_handling(batch, db, read_seconds)
+        _in_hand.add(batch)
+        self._lending.callback(_in_hand.discard, batch)
+        self._wrappers = [
+            self._lending.enter_context(
+                lending.lend(alias, partial(self._connect, alias, db), self._check(alias, db))
+            )
+            for alias in self._databases.usable()
+        ]
+
+    def _is_batchs(self, alias: str, db: str | None) -> bool:
+        """A replica counts, or the handler could write back what is out of date there."""
+        return self._databases[alias].is_copy_of(self._databases[db])
+
+    def _connect(self, alias: str, db: str | None) -> AbstractContextManager[Connection]:
+        if self._is_batchs(alias, db):
+            return nullcontext(self.connection_on(db))
+        return self._databases[alias].reading()
+
+    def _check(self, alias: str, db: str | None) -> Callable[[str], bool]:
+        def is_needed(sql: str) -> bool:
+            if self._is_batchs(alias, db):
+                return True
+            statement = statements.parse(sql, connections[alias].vendor)
+            if statement.savepoint or statement.releases or statement.rolls_back_to:
+                return False  # there is nothing to undo
+            if not statement.is_read:
+                raise _writes_elsewhere(alias)
+            return True
+
+        return is_needed
+
+    def write_rows(self, db: str | None, table: Any, rows: Any, is_update: bool) -> int:
+        if not isinstance(table, ModelBase):
+            return super().write_rows(db, table, rows, is_update)
+        alias = router.db_for_write(table)
+        if alias != DEFAULT_DB_ALIAS and not self._is_batchs(alias, db):
+            raise _writes_elsewhere(alias)
+        wrapper = connections[self._databases[db].alias]
+        runs = bulk.stored_runs(table, rows, is_update, wrapper)
+        writer = Writer(self.connection_on(db), self._effects.answers, is_update)
+        with raising_djangos():
+            return sum(writer._write_run(table_of(table), run) for run in runs)
+
+    def finish_handling(self) -> None:
+        if broken := next((each for each in self._wrappers if each.needs_rollback), None):
+            raise broken.rollback_exc or RuntimeError(
+                "The handler marked the batch's transaction for rollback, and went on. To undo "
+                "only a part, put it in `with transaction.atomic():`."
+            )
+        super().finish_handling()
+        self._on_commit += [hook for each in self._wrappers for _, hook, _ in each.run_on_commit]
+        self._lending.close()
+
+    def classify(self, error: BaseException) -> Fault:
+        return super().classify(original(error))
+
+    def commit(self) -> None:
+        super().commit()
+        self._is_committed = True
+
+    def close(self) -> None:
+        self._lending.close()
+        super().close()
+        hooks, self._on_commit = self._on_commit if self._is_committed else [], []
+        if hooks:
+            close_old_connections()
+        for hook in hooks:
+            try:
+                hook()
+            except Exception:
+                log.exception("An on_commit function failed. Its batch stays committed")
+        close_old_connections()
+
+
+def _writes_elsewhere(alias: str) -> UsageError:
+    return UsageError(
+        f"The handler writes to the database {alias!r}, and its batch commits in another, so a "
+        f"batch that is done again would write twice. Give the job writes_to={alias!r}, or make "
+        "that write in transaction.on_commit()."
+    )
+
+
+def refuse_saves_on_other_threads() -> None:
+    pre_save.connect(_check_thread)
+
+
+def _check_thread(instance: Any, using: str, **_: Any) -> None:
+    """Django gives each thread a connection of its own, which commits at once."""
+    if _in_hand and not isinstance(connections[using], lending.Lent):
+        items = (item for batch in _in_hand.copy() for item in batch.page.items)
+        if any(item is instance for item in items):
+            raise UsageError(
+                f"A {type(instance).__name__} of the batch was saved on another thread than the "
+                "handler's, and so outside the batch's transaction. Return results from the "
+                "threads, and save in the handler."
+            )
