@@ -7,7 +7,8 @@ from typing import Any
 
 import sqlalchemy as sa
 from django.db import models, router
-from django.db.models.expressions import Col
+from django.db.models.expressions import Col, RawSQL
+from django.db.models.lookups import LessThanOrEqual
 from django.db.models.query import RawQuerySet
 
 from fanfold.django import lending
@@ -17,6 +18,7 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import BatchTransaction, Rows
 from fanfold_shared.sources.positions import Frame, Key
 from fanfold_shared.sources.protocol import Site
+from fanfold_shared.sources.sql.changes import ChangesLevel
 from fanfold_shared.sources.sql.columns import AS_STORED, canonical
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.row_slice import RowSlice
@@ -40,6 +42,7 @@ class QuerySetRows(Rows):
         self.db = self.db or queryset._db or router.db_for_write(queryset.model, **queryset._hints)
         self.by = tuple(map(self.column_of, self.by))
         self.keep_together = tuple(map(self.column_of, self.keep_together))
+        self.since = self.since and self.column_of(self.since)
 
     def column_of(self, name: Any) -> str:
         fields = self.source.model._meta.concrete_model._meta.local_concrete_fields
@@ -74,9 +77,13 @@ class QuerySetRows(Rows):
             lending.lend(site.db, partial(site.tables.reading, site.db)) as db,
         ):
             walked.where = condition_of(self.source, table_of(self.source.model), db)
-        level = QuerySetLevel(walked, site, frame)
+        level: RowsLevel = Rows.open(walked, site, frame)
         level._stride = site.tables.stride(self)
         return level
+
+    @property
+    def level_class(self) -> type[RowsLevel]:
+        return QuerySetLevel if self.since is None else QuerySetChanges
 
 
 class QuerySetLevel(RowsLevel):
@@ -108,6 +115,17 @@ class QuerySetLevel(RowsLevel):
         return QuerySetSlice(listed, keys, loaded)
 
 
+class QuerySetChanges(QuerySetLevel, ChangesLevel):
+    def _load(self, listed: RowSlice, queryset: Any, txn: BatchTransaction | None) -> RowSlice:
+        """A row that has changed again since its key was read is the next run's."""
+        if (stamps := self.frame.stamps) and stamps.upto is not None:
+            fields = queryset.model._meta.concrete_model._meta.local_concrete_fields
+            [name] = [each.attname for each in fields if each.column == self._source.since]
+            is_within = LessThanOrEqual(models.F(name), RawSQL("%s", [stamps.upto]))
+            queryset = queryset.filter(is_within | models.Q((f"{name}__isnull", True)))
+        return super()._load(listed, queryset, txn)
+
+
 def _canonical(values: list[Any]) -> list[Any]:
     return values if isinstance(values[0], int | str) else list(map(canonical, values))
 
@@ -135,7 +153,8 @@ class QuerySetSlice(RowSlice):
     def snapshot(self, part: slice) -> RowsSnapshot:
         source = self._db, self._layout, self.frame, self._filter
         read = self._records[part], self._rows[part], self._places
-        snapshot = QuerySetSnapshot(*source, *read, self.is_locked, len(self._unit_places))
+        rest = self.is_locked, len(self._unit_places), self.note_own_changes
+        snapshot = QuerySetSnapshot(*source, *read, *rest)
         snapshot.add(self._loaded, self._keys[part])
         return snapshot
 
@@ -158,7 +177,9 @@ def _type_of(field: Any) -> Any:
 def _walkable(source: Any) -> Any:
     if isinstance(source, RawQuerySet):
         raise UsageError("Rows cannot walk raw(). Give it a queryset, or the table's name.")
-    queryset = (source._default_manager if isinstance(source, models.base.ModelBase) else source).all()
+    queryset = (
+        source._default_manager if isinstance(source, models.base.ModelBase) else source
+    ).all()
     query = queryset.query
     if query.is_sliced or query.distinct_fields or query.combinator:
         raise UsageError(

@@ -8,6 +8,7 @@ from django.db import connection
 from django.db.models import Count, Exists, F, OuterRef, Prefetch, Q, Sum, Window
 from django.db.models.functions import Now, Rank
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 from fanfold import Range, Rows, UsageError
 from tests.with_django.shop.models import Customer, GiftOrder, Order, Receipt
@@ -143,3 +144,36 @@ def test_what_cannot_be_walked_is_refused_with_the_cure():
     }.items():
         with pytest.raises(UsageError, match=cure):
             make()
+
+
+@on_postgres
+def test_since_does_each_change_once_and_passes_over_its_own(app, monkeypatch):
+    from fanfold.django import source
+
+    seen = []
+
+    @app.job(over=Rows(Order.objects.filter(state="due"), since="changed"))
+    def follow(batch, ctx):
+        for order in batch:
+            seen.append(order.cents)
+            order.save()
+
+    def done():
+        seen.clear()
+        assert app.run(follow).error is None
+        return sorted(seen)
+
+    def change(old, new):
+        Order.objects.filter(cents=old).update(cents=new, changed=timezone.now())
+
+    assert done() == list(range(20))
+    change(3, 103)
+    change(4, 104)
+
+    def load(*arguments, real=source.load):
+        change(104, 204)
+        return real(*arguments)
+
+    monkeypatch.setattr(source, "load", load)
+    assert done() == [103]
+    assert done() == [204]

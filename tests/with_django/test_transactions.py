@@ -1,6 +1,5 @@
 """What Django's ORM writes in a handler commits with the progress, and triggers join `atomic`."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -16,6 +15,10 @@ from tests.with_django import project
 from tests.with_django.shop.models import Customer, Order, Receipt
 
 on_postgres = pytest.mark.parametrize("kind", ["postgres"])
+DEADLOCKS = {
+    "postgresql": "DO $$ BEGIN RAISE deadlock_detected; END $$",
+    "mysql": "SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213",
+}
 
 
 def cents():
@@ -103,23 +106,16 @@ def test_a_handler_cannot_end_or_leave_the_transaction(run):
 
 @pytest.mark.parametrize("kind", ["postgres", "mariadb"])
 def test_a_deadlock_costs_no_attempt(run):
-    both_hold_one = threading.Barrier(2)
-    first_tries = {"c0", "c1"}
+    deadlocks = [DEADLOCKS[connection.vendor]] * 3
 
     def handler(batch, ctx):
-        [customer] = batch
-        first, second = (0, 1) if customer.name == "c0" else (1, 0)
-        Order.objects.filter(cents=first).update(price=1)
-        if customer.name in first_tries:
-            first_tries.remove(customer.name)
-            if connection.vendor == "postgresql":
-                connection.cursor().execute("SET LOCAL deadlock_timeout = '20ms'")
-            both_hold_one.wait(30)
-        with transaction.atomic():
-            Order.objects.filter(cents=second).update(price=2)
+        batch.queryset.update(cents=F("cents") + 100)
+        if deadlocks:
+            with transaction.atomic():
+                connection.cursor().execute(deadlocks.pop())
 
-    ended = run(Rows(Customer.objects.filter(name__in=["c0", "c1"])), handler, batch_size=1)
-    assert (ended.error, ended.items_done) == (None, 2)
+    assert run(Rows(Order.objects.filter(cents=0)), handler).error is None
+    assert not deadlocks and cents()[-2:] == [19, 100]
 
 
 def test_ctx_insert_and_update_store_what_django_would(run):

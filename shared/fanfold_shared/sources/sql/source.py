@@ -1,7 +1,7 @@
 """`Rows`, as users write it. Making one opens no connection and costs next to nothing."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, wraps
 from itertools import takewhile
 from typing import Any, cast
 
@@ -28,10 +28,6 @@ class Rows(Source):
     accepts that row-level security hides some rows. `since` names a time or a rising number, and
     leaves out the rows that earlier runs of the job have done.
     """
-
-    def __new__(cls, source: Any = None, *arguments: Any, **options: Any) -> "Rows":
-        kinds = (kind for kind in cls.__subclasses__() if kind.takes(source))
-        return super().__new__(next(kinds, cls))
 
     @staticmethod
     def takes(source: Any) -> bool:
@@ -68,6 +64,11 @@ class Rows(Source):
                 "since= takes one column, and no keep_together=: only some rows of a group change."
             )
 
+    @wraps(__init__, assigned=())  # type: ignore[misc]  # so that help() shows the arguments
+    def __new__(cls, source: Any = None, *arguments: Any, **options: Any) -> "Rows":
+        kinds = (kind for kind in cls.__subclasses__() if kind.takes(source))
+        return super().__new__(next(kinds, cls))
+
     @cached_property
     def table_names(self) -> str:
         return selects.table_names(self.source)
@@ -87,11 +88,13 @@ class Rows(Source):
         return f"Rows({', '.join(parts)})"
 
     def open(self, site: Site, frame: Frame | None) -> RowsLevel:
-        if self.since is None:
-            return RowsLevel(self, site, frame)
-        if site.is_inner:
+        if self.since is not None and site.is_inner:
             raise UsageError(_SINCE_ON_ONE_LEVEL)
-        return ChangesLevel(self, site, frame)
+        return self.level_class(self, site, frame)
+
+    @property
+    def level_class(self) -> type[RowsLevel]:
+        return RowsLevel if self.since is None else ChangesLevel
 
     def fetch_with(self, others: Sequence[Source], site: Site, size: int) -> list[Slice | None]:
         alike = list(takewhile(lambda it: type(it) is Rows and it.since is None, [self, *others]))
