@@ -2,17 +2,21 @@
 
 import atexit
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import Connection, Engine
 
 from fanfold.hosting import embedded
 from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Promise, Run
+from fanfold_shared.db.database import Databases
+from fanfold_shared.db.given_engines import Location, resolve
+from fanfold_shared.db.orm_sessions import SessionKind
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.durations import Duration
 from fanfold_shared.model.errors import UsageError, unknown
@@ -30,32 +34,46 @@ from fanfold_shared.store.scheduling import overrides, triggers
 from fanfold_shared.store.work import control
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+    from sqlalchemy.orm import Session, scoped_session
 
 Params = Mapping[str, Any] | BaseModel | None
 AlertHook = TypeVar("AlertHook", bound=Callable[[Alert], object])
+
+
+class TriggerOptions(TypedDict, total=False):
+    key: str | None
+    at: When | timedelta | None
+    slot: When | None
+    rerun: bool
+    limit: int | None
 
 
 class App:
     """Unset arguments come from FANFOLD_DATABASE_URL, FANFOLD_BROKER_URL and FANFOLD_NAMESPACE.
 
     With neither URL it uses the SQLite file `fanfold.db` and no broker. Nothing is connected to
-    before its first use.
+    before its first use. An Engine may stand wherever a database's URL does. `session_factory`
+    gives `ctx.session` its class and listeners, and the app its database if nothing else does.
     """
 
     def __init__(
         self,
-        database_url: str | URL | None = None,
+        database_url: "Location | None" = None,
         broker_url: str | None = None,
-        databases: Mapping[str, str | URL] | None = None,
+        databases: Mapping[str, Location] | None = None,
         namespace: str | None = None,
+        session_factory: Callable[..., object] | None = None,
     ) -> None:
-        if isinstance(database_url, URL):
-            database_url = database_url.render_as_string(hide_password=False)
-        settings = load_settings(
-            database_url=database_url, broker_url=broker_url, namespace=namespace
-        )
-        self.deployment = Deployment(settings, databases or {})
+        sessions = None if session_factory is None else SessionKind.of(session_factory)
+        settings, own = load_settings(broker_url=broker_url, namespace=namespace), database_url
+        if not (own or settings.database_url) and sessions:
+            own = sessions.bind
+        if own:
+            settings.database_url = resolve(own)[0].render_as_string(hide_password=False)
+        self.deployment = Deployment(settings, {})
+        own = own or self.deployment.databases.own.url
+        self.deployment.databases = Databases(own, databases or {}, settings.pool_size, sessions)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -141,6 +159,24 @@ class App:
             registry.register(self.store, {name: job.definition()})
         return row or registry.require(self.store, name, self.deployment.jobs)
 
+    @overload
+    def trigger(
+        self,
+        name: str | Job,
+        params: Params = None,
+        *,
+        db: "Connection | Session | scoped_session[Any] | None" = None,
+        **options: Unpack[TriggerOptions],
+    ) -> Run: ...
+    @overload
+    def trigger(
+        self,
+        name: str | Job,
+        params: Params = None,
+        *,
+        db: "AsyncConnection | AsyncSession | async_scoped_session[Any]",
+        **options: Unpack[TriggerOptions],
+    ) -> Awaitable[Run]: ...
     def trigger(
         self,
         name: str | Job,
@@ -150,15 +186,16 @@ class App:
         at: When | timedelta | None = None,
         slot: When | None = None,
         rerun: bool = False,
-        db: "Connection | Session | None" = None,
+        db: Any = None,
         limit: int | None = None,
-    ) -> Run:
+    ) -> Run | Awaitable[Run]:
         """Hand a run to the fleet.
 
         The same `key` gives the same run. `at` delays its start. `slot` sets `scheduled_for`, and
         one that has run needs `rerun=True`; a date stands for the schedule's slot on that day, and
         text is read in the schedule's zone. With `db`, the run is stored in the caller's
-        transaction and exists only if that commits. It pauses after about `limit` rows.
+        transaction and exists only if that commits. If `db` is async, await the result. The run
+        pauses after about `limit` rows.
         """
         name = name.name if isinstance(name, Job) else name
         job = self.deployment.jobs.get(name)
@@ -173,15 +210,33 @@ class App:
         )
         if db is None:
             return Run(self.store, triggers.trigger(self.store, self.job_row(name), request))
-        connection = _connection_of(db)
+        if inspect.iscoroutinefunction(getattr(db, "commit", None)):
+            return self._trigger_awaited(db if hasattr(db, "run_sync") else db(), name, request)
+        return self._trigger_within(db, name, request)
+
+    async def _trigger_awaited(self, db: Any, name: str, request: triggers.Request) -> Run:
+        import asyncio
+
+        # Storing a new job can wait for a lock, whose holder may need the event loop to go on.
+        if not await db.run_sync(lambda each: self._is_sqlites_writer(_connection_of(each))):
+            await asyncio.to_thread(self.job_row, name)
+        run: Run = await db.run_sync(self._trigger_within, name, request)
+        return run
+
+    def _is_sqlites_writer(self, connection: Connection) -> bool:
         triggers.check_database(self.store, connection)
+        driver: Any = connection.connection.driver_connection
+        return self.store.database.is_sqlite and driver.in_transaction
+
+    def _trigger_within(self, db: Any, name: str, request: triggers.Request) -> Run:
+        connection = _connection_of(db)
         row = self._job_row_within(connection, name)
         run = triggers.trigger_within(self.store, connection, row, request)
         return Run(self.store, run.id, promise=Promise(name, run, connection.get_transaction()))
 
     def _job_row_within(self, connection: Connection, name: str) -> JobRow:
         store, job = self.store, self.deployment.jobs.get(name)
-        if not (store.database.is_sqlite and connection.connection.in_transaction):
+        if not self._is_sqlites_writer(connection):
             return self.job_row(name)
         # The caller may be SQLite's one writer, for whom a write of ours would wait for ever.
         if not registry.is_set_up(store):

@@ -57,6 +57,8 @@ class Sweeper:
 
     def _is_dead(self, member: leases.Silence) -> bool:
         expired = bool(member.silence > LEASE_SECONDS)
+        if member.tag == sessions.UNTAGGED:
+            return expired
         if not self._store.database.is_sqlite:
             with self._store.reading() as connection:
                 return expired or not sessions.any_open(connection, member.tag)

@@ -27,7 +27,7 @@ from fanfold.reconcile import CsvFile, Side, differences, reconcile
 from fanfold.reconcile.differences import Difference, Summary
 from fanfold.reconcile.job import PARTS
 from fanfold_shared.db.database import Database
-from fanfold_shared.db.engines import parse_url
+from fanfold_shared.db.urls import parse_url
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import Unreachable, UsageError
 from fanfold_shared.model.jobs import Job

@@ -13,6 +13,7 @@ from sqlalchemy import URL, Engine
 from fanfold.app import App, Params
 from fanfold.run import Run
 from fanfold.testing import doubles
+from fanfold_shared.db.database import Databases
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.settings import Settings
@@ -74,7 +75,9 @@ def sandboxed(
 
     # Constructed, so that nothing comes from the environment.
     settings = Settings.model_construct(database_url=url(None, 0), namespace=uuid.uuid4().hex)
-    deployment = Deployment(settings, {name: url(name, n) for n, name in enumerate(names, 1)})
+    named = {name: url(name, n) for n, name in enumerate(names, 1)}
+    deployment, sessions = Deployment(settings, {}), app.deployment.databases.sessions
+    deployment.databases = Databases(url(None, 0), named, settings.pool_size, sessions)
     deployment.jobs |= {name: double(job) for name, job in app.deployment.jobs.items()}
     # The files last for as long as a Run can read them.
     weakref.finalize(deployment.databases.own, shutil.rmtree, folder, ignore_errors=True)

@@ -35,7 +35,7 @@ class Trigger(BaseModel):
     limit: Count | None = Field(default=None, description="Pause after about this many rows.")
 
     def start(self, app: App, job: str) -> int:
-        return app.trigger(job, **self.model_dump(exclude_defaults=True)).id
+        return app.trigger(job, db=None, **self.model_dump(exclude_defaults=True)).id
 
 
 class Limits(BaseModel):

@@ -10,9 +10,12 @@ from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, event, exc
 
-from fanfold_shared.db import sessions
-from fanfold_shared.db.engines import make_engine, parse_url, shown
+from fanfold_shared.db import orm_sessions, sessions
+from fanfold_shared.db.engines import make_engine
 from fanfold_shared.db.faults import is_transient
+from fanfold_shared.db.given_engines import Location, resolve
+from fanfold_shared.db.orm_sessions import SessionKind
+from fanfold_shared.db.urls import shown
 from fanfold_shared.model.errors import Unreachable, UsageError, unknown
 
 AnyConnection = TypeVar("AnyConnection", bound=Connection)
@@ -20,6 +23,9 @@ _KEPT_FROM_HANDLERS = 4  # connections, for the lease, reads, claims and the lea
 
 
 class Database:
+    given: Engine | None = None  # the application's engine, which opens the connections
+    sessions: SessionKind | None = None  # the application's
+
     def __init__(self, url: URL, tag: str, pool_size: int) -> None:
         self.url = url
         self.is_sqlite = url.get_backend_name() == "sqlite"
@@ -46,7 +52,9 @@ class Database:
         return self._engine
 
     def _make_engine(self) -> Engine:
-        engine = make_engine(self.url, self.tag, self._pool_size)
+        engine = make_engine(self.url, self.tag, self._pool_size, self.given)
+        if self.sessions:
+            engine.update_execution_options(**{orm_sessions.OPTION: self.sessions})
         if self.is_sqlite:
             lent = self._borrowers
             event.listen(
@@ -179,11 +187,25 @@ def _hang_up(descriptor: int) -> None:
 class Databases:
     """Fanfold's own database, under the name None, and the named ones."""
 
-    def __init__(self, own_url: str, named: Mapping[str, str | URL], pool_size: int) -> None:
+    sessions: SessionKind | None = None
+
+    def __init__(
+        self,
+        own: Location,
+        named: Mapping[str, Location],
+        pool_size: int,
+        sessions: SessionKind | None = None,
+    ) -> None:
         self.tag = f"fanfold-{secrets.token_hex(6)}"
-        urls = {None: parse_url(own_url)} | {name: parse_url(url) for name, url in named.items()}
-        by_url = {url: Database(url, self.tag, pool_size) for url in urls.values()}
-        self._by_name = {name: by_url[url] for name, url in urls.items()}
+        self.sessions = sessions
+        self._by_name: dict[str | None, Database] = {}
+        made: dict[object, Database] = {}
+        for name, location in [(None, own), *named.items()]:
+            url, given = resolve(location)
+            # Two engines with one URL may reach different data, but not in a file of SQLite.
+            same = url if url.get_backend_name() == "sqlite" else given or url
+            self._by_name[name] = each = made.setdefault(same, Database(url, self.tag, pool_size))
+            each.given, each.sessions = each.given or given, sessions
         self.own = self._by_name[None]
         self.names = list(named)
 

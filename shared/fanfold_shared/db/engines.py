@@ -2,72 +2,43 @@
 
 import os
 import re
+import socket
 import sqlite3
 import time
+from contextlib import nullcontext
 from typing import Any
 
-from sqlalchemy import URL, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Engine, create_engine, event, exc
 from sqlalchemy.engine import ExceptionContext
 
-from fanfold_shared.db import sessions
+from fanfold_shared.db import given_engines, servers, sessions
 from fanfold_shared.db.datetimes import bind_instants
-from fanfold_shared.db.faults import is_from_demoted_server
-from fanfold_shared.model.errors import UsageError
+from fanfold_shared.db.faults import is_from_demoted_server, missing_own_table
+from fanfold_shared.db.urls import package_for, shown
+from fanfold_shared.model.errors import MissingTable, UsageError
 
-_DEFAULT_DRIVERS = {
-    "postgres": "postgresql+psycopg",
-    "postgresql": "postgresql+psycopg",
-    "mysql": "mysql+pymysql",
-    "mariadb": "mysql+pymysql",
-}
-_EXTRAS = {"postgresql": "postgres", "mysql": "mysql", "mariadb": "mysql", "sqlite": ""}
 _OWN_STATEMENT = re.compile(r" fanfold_(?:shards|runs|jobs|nodes|leaders|receipts)\b")
 _CONNECT_SECONDS = 5
 _SQLITE_BUSY_SECONDS = 30
 _SQLITE_RETRY_SECONDS = 0.01
+# A host that vanishes must not hold a thread for the kernel's 15 minutes, or its two hours.
+_TCP_OPTIONS = {
+    "TCP_KEEPIDLE": 10,
+    "TCP_KEEPALIVE": 10,  # its name on macOS
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 4,
+    "TCP_USER_TIMEOUT": 30_000,
+}
 
 
-def parse_url(text: str | URL) -> URL:
-    try:
-        url = make_url(text)
-    except (exc.ArgumentError, ValueError):
-        raise UsageError(
-            "A database URL is malformed. Write it as postgresql://user:password@host/name, "
-            "mysql://user:password@host/name or sqlite:///file.db."
-        ) from None
-    url = url.set(drivername=_DEFAULT_DRIVERS.get(url.drivername, url.drivername))
-    if url.get_backend_name() not in _EXTRAS:
-        raise UsageError(
-            f"Fanfold runs on PostgreSQL, MariaDB, MySQL and SQLite, not on {url.drivername!r}."
-        )
-    if "@" in (url.host or ""):
-        raise UsageError("A database URL's password holds an @. Write it as %40.")
-    if url.get_backend_name() == "sqlite":
-        if url.database in (None, "", ":memory:"):
-            raise UsageError("Threads cannot share SQLite in memory. Use sqlite:///file.db.")
-        # So that a later change of folder does not open another file.
-        url = url.set(database=os.path.abspath(url.database))
-    return url
-
-
-def shown(url: URL) -> str:
-    """The URL without its password, which may be in the query too."""
-    return url.set(query={}).render_as_string(hide_password=True)
-
-
-def make_engine(url: URL, tag: str, pool_size: int) -> Engine:
+def make_engine(url: URL, tag: str, pool_size: int, given: Engine | None = None) -> Engine:
+    """With `given`, that engine opens the connections."""
     backend = url.get_backend_name()
-    options: dict[str, Any] = {}
-    if backend == "sqlite":
-        # Reads take no lock, and the first write takes the write lock before it reads anything.
-        arguments = {"isolation_level": "IMMEDIATE", "timeout": _SQLITE_BUSY_SECONDS}
-    else:
+    options = given_engines.options_of(given) if given else {}
+    arguments: dict[str, Any] = {}
+    if backend != "sqlite":
         options["isolation_level"] = "READ COMMITTED"
-        arguments = {"connect_timeout": _CONNECT_SECONDS}
-    if backend == "postgresql":
-        # A host that vanishes must not hold a thread for the kernel's two hours.
-        arguments |= {"keepalives_idle": 10, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
-    arguments = {name: value for name, value in arguments.items() if name not in url.query}
+        arguments = {} if "connect_timeout" in url.query else {"connect_timeout": _CONNECT_SECONDS}
     if backend == "postgresql":
         arguments["application_name"] = tag
     try:
@@ -83,25 +54,65 @@ def make_engine(url: URL, tag: str, pool_size: int) -> Engine:
     except (ImportError, exc.NoSuchModuleError) as error:
         raise UsageError(
             f"The driver for {shown(url)} is missing ({error}). "
-            f"Install Fanfold with its extra: fanfold[{_EXTRAS[backend]}]."
+            f"Install Fanfold with its extra: {package_for(url)}."
         ) from None
+
+    # Before SQLAlchemy's own first queries, which another kind of server may not understand.
+    @event.listens_for(engine, "connect", insert=True)
+    def check_server(connection: Any, record: object) -> None:
+        if not checked:
+            servers.check(connection, backend, shown(url))
+            checked.append(True)
+
+    checked: list[bool] = []
 
     @event.listens_for(engine, "connect")
     def prepare(connection: Any, record: object) -> None:
         if backend == "sqlite":
-            _use_wal(connection)
-        elif backend != "postgresql":
+            return _prepare_sqlite(
+                connection, float(str(url.query.get("timeout", _SQLITE_BUSY_SECONDS)))
+            )
+        if not any(name.startswith(("keepalives", "tcp_")) for name in url.query):
+            _keep_alive(connection)
+        if backend != "postgresql":
             sessions.tag_mysql_session(connection, tag)
+        elif given:
+            connection.execute("SELECT set_config('application_name', %s, false)", (tag,))
+            connection.commit()
 
     @event.listens_for(engine, "handle_error")
-    def leave_demoted_server(context: ExceptionContext) -> None:
+    def explain(context: ExceptionContext) -> MissingTable | None:
         if is_from_demoted_server(context.original_exception):
             context.is_disconnect = True
+        table = missing_own_table(context.original_exception)
+        is_asking = (context.statement or "").startswith("DESCRIBE")  # whether the table exists
+        return MissingTable(table, shown(url)) if table and not is_asking else None
 
     bind_instants(engine)
-    if url.drivername == "postgresql+psycopg":
+    if backend == "postgresql":
         _prepare_own_statements(engine)
+    if given:
+        given_engines.copy_listeners(given, engine)
     return engine
+
+
+def _keep_alive(connection: Any) -> None:
+    own = getattr(connection, "_sock", None)  # PyMySQL's. Of libpq's there is only a number.
+    with nullcontext(own) if own else socket.socket(fileno=os.dup(connection.fileno())) as line:
+        if line.family != socket.AF_UNIX:
+            line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name in _TCP_OPTIONS.keys() & vars(socket).keys():
+                line.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
+
+
+def _prepare_sqlite(connection: Any, busy_seconds: float) -> None:
+    if isinstance(getattr(connection, "autocommit", None), bool):  # which overrules the next
+        connection.autocommit = True
+        connection.autocommit = -1  # sqlite3.LEGACY_TRANSACTION_CONTROL, from Python 3.12 on
+    # Reads take no lock, and the first write takes the write lock before it reads anything.
+    connection.isolation_level = "IMMEDIATE"
+    connection.execute(f"PRAGMA busy_timeout = {busy_seconds * 1000:.0f}")
+    _use_wal(connection)
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:

@@ -1,6 +1,7 @@
 """Which database errors are worth trying again."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Literal, ParamSpec, TypeVar
 
@@ -17,6 +18,8 @@ MYSQL_ROLLED_BACK = {1020, 1213}
 # Also too many clients, shutdown, failed commit, lock timeout, query killed, DDL under way,
 # connection killed.
 _MYSQL_CODES = MYSQL_ROLLED_BACK | {1040, 1053, 1180, 1205, 1317, 1684, 1927}
+_MYSQL_FORBIDDEN_BY_OPTION, _MYSQL_READ_ONLY = 1290, 1836
+_NO_SUCH_TABLE = ("42P01", 1146)
 _SQLITE_NAMES = ("SQLITE_BUSY", "SQLITE_LOCKED")
 
 _LOST_RACES = ("40001", "40P01", *MYSQL_ROLLED_BACK)
@@ -44,7 +47,18 @@ def is_refusal(error: BaseException) -> bool:
 
 def is_from_demoted_server(error: BaseException) -> bool:
     """After a failover the old primary may still answer, but it takes no writes."""
-    return getattr(error, "sqlstate", None) == "25006" or mysql_code(error) in (1290, 1836)
+    if mysql_code(error) == _MYSQL_FORBIDDEN_BY_OPTION:  # the option may be another one
+        return bool(re.search("read[-_]only", str(error), re.IGNORECASE))
+    return getattr(error, "sqlstate", None) == "25006" or mysql_code(error) == _MYSQL_READ_ONLY
+
+
+def missing_own_table(error: BaseException) -> str | None:
+    """The one of Fanfold's tables that a driver's error says does not exist."""
+    message = str(error).partition("\n")[0]
+    code = mysql_code(error) or getattr(error, "sqlstate", None)
+    is_missing = code in _NO_SUCH_TABLE or message.startswith("no such table")
+    found = re.search(r"\bfanfold_\w+\b(?!\.)", message) if is_missing else None
+    return found[0] if found else None
 
 
 def is_transient(error: BaseException) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, exc, text
 
+UNTAGGED = "untagged"  # stands for the tag of a process whose sessions do not show it
 _POSTGRES = "FROM pg_stat_activity WHERE application_name = :tag"
 _MYSQL = text(
     "SELECT id FROM information_schema.processlist WHERE IS_USED_LOCK(CONCAT(:tag, '-', id))"
@@ -14,7 +15,8 @@ _MYSQL = text(
 def tag_mysql_session(connection: Any, tag: str) -> None:
     # MySQL has no application name that others can read, but they can see a named lock.
     with connection.cursor() as cursor:
-        cursor.execute("DO GET_LOCK(CONCAT(%s, '-', CONNECTION_ID()), 0)", (tag,))
+        lock = "GET_LOCK(CONCAT(%s, '-', CONNECTION_ID()), 0)"
+        cursor.execute(f"DO {lock}, {lock}", (tag, "fanfold"))  # this process's, and Fanfold's
 
 
 def is_pooled(connection: Connection) -> bool:

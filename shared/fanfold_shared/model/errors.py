@@ -12,6 +12,18 @@ class UsageError(FanfoldError, ValueError):
     """The caller's code or input is wrong, and trying again cannot help."""
 
 
+class MissingTable(UsageError):
+    """One of Fanfold's own tables is gone, which is no row's fault."""
+
+    def __init__(self, table: str, database: str) -> None:
+        super().__init__(
+            f"Fanfold's table {table} is missing from {database}. Restore it from a backup, or "
+            "give up the history: drop the other fanfold_ tables there, and start Fanfold again. "
+            "If Alembic dropped it, pass include_name=fanfold.alembic.include_name to "
+            "context.configure() in env.py."
+        )
+
+
 class Unreachable(FanfoldError):
     """A database does not answer. Trying again can help."""
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from fanfold_shared.db import sessions
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop
@@ -61,7 +62,7 @@ class Node:
             self.id,
             host=self.host,
             pid=os.getpid(),
-            tag=self.deployment.databases.tag,
+            tag=self._tag(),
             roles=self.roles,
             lanes=self._lanes(),
             jobs=self._definitions,
@@ -70,6 +71,14 @@ class Node:
         if self.defines_jobs and not self.joined.is_set():
             registry.register(self.store, self._definitions)
         self.joined.set()
+
+    def _tag(self) -> str:
+        """A pooler such as Supavisor renames sessions, and then their absence proves nothing."""
+        database, tag = self.store.database, self.deployment.databases.tag
+        if database.is_sqlite:
+            return tag
+        with database.reading() as connection:
+            return tag if sessions.any_open(connection, tag) else sessions.UNTAGGED
 
     def leave(self) -> None:
         self.lease.stop()

@@ -45,6 +45,8 @@ class SqlAlchemyTransaction:
         self._severed: BatchConnection | None = None
         self._transaction: Transaction | None = None
         self._session: BatchSession | None = None
+        self._listening: list[BatchSession] = []  # for the commit
+        self._has_committed = False
         self._opening = threading.RLock()  # a handler's threads may all ask at once
         self._ending = threading.Lock()
         self._is_handling = self._is_over = False
@@ -108,7 +110,10 @@ class SqlAlchemyTransaction:
         from fanfold_workers.sql.session import BatchSession
 
         with self._opening:
-            self._session = self._session or BatchSession(self.connection_on(db))
+            if self._session is None:
+                self._session = BatchSession.on(self.connection_on(db))
+                if self._session.has_commit_listeners:
+                    self._listening.append(self._session)
             return self._session
 
     def lock_first(self) -> None:
@@ -190,6 +195,7 @@ class SqlAlchemyTransaction:
         assert self._connection and self._transaction
         self._connection.may_commit = True
         self._transaction.commit()
+        self._has_committed = True
 
     def close(self) -> None:
         if self._severed:
@@ -203,6 +209,8 @@ class SqlAlchemyTransaction:
                     connection.give_back()
             finally:
                 self._give_place_back()
+            for session in self._listening if self._has_committed else ():
+                session.announce_commit()
 
     def revoke(self) -> None:
         if connection := self._take_connection():

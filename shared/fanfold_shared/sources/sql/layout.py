@@ -311,6 +311,10 @@ class Layout:
         return self.facts(stored.table).collations[self._reflected(column).name] or "default"
 
     @property
+    def names_models(self) -> bool:
+        return bool(self._attributes)
+
+    @property
     def has_totals(self) -> bool:
         shown = map(selects.plain, self.select.selected_columns)
         return self.is_grouped and not all(column in self._names for column in shown)

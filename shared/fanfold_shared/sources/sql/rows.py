@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from fanfold_shared.db import orm_sessions
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.sources.contract import BatchTransaction
 from fanfold_shared.sources.positions import Frame, Key, describe_key
@@ -238,19 +239,23 @@ class RowsLevel(Level):
                     f"database of {self._source.table_names}. Remove lock= or writes_to=."
                 )
             with explaining_mistakes():
-                if self.layout.has_objects:
-                    yield txn.session_on(self.db).execute
-                else:
-                    yield txn.connection_on(self.db).execute
+                connection = txn.connection_on(self.db)
+                is_by_session = self._needs_session(connection)
+                yield txn.session_on(self.db).execute if is_by_session else connection.execute
             return
         with self._tables.reading(self.db) as connection:
-            if self.layout.has_objects:
-                from sqlalchemy.orm import Session
-
-                with Session(connection) as session:
+            if self._needs_session(connection):
+                with orm_sessions.for_reading(connection) as session:
                     yield session.execute
             else:
                 yield connection.execute
+
+    def _needs_session(self, connection: sa.Connection) -> bool:
+        """The application's listeners, as for soft deletes, also filter a model's columns."""
+        layout = self.layout
+        return layout.has_objects or (
+            orm_sessions.is_the_applications(connection) and layout.names_models
+        )
 
     def _items_and_keys(self, result: sa.Result[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         hidden, layout = self._queries.hidden, self.layout

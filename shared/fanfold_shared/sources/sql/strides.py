@@ -48,7 +48,7 @@ class Stride:
 
 
 def _is_timeout(cause: BaseException | None) -> bool:
-    code = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+    code = getattr(cause, "sqlstate", None)
     return code == _POSTGRES_CANCELLED or bool(
         cause and cause.args and cause.args[0] in _MYSQL_TIMEOUTS
     )

@@ -11,8 +11,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Insert, Table, bindparam, delete, exc, insert, select
 
-from fanfold_shared.db.engines import shown
 from fanfold_shared.db.faults import again_after_deadlock
+from fanfold_shared.db.urls import shown
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import JobRow, RunRow

@@ -7,7 +7,7 @@ from sqlalchemy import bindparam, exc, insert, inspect, select, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
-from fanfold_shared.model.errors import ClaimLost, UsageError
+from fanfold_shared.model.errors import ClaimLost, MissingTable, UsageError
 from fanfold_shared.model.rows import ShardRow
 from fanfold_shared.store.core import Executes
 from fanfold_shared.store.migrate import changing_schema
@@ -69,6 +69,12 @@ def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
                 connection.execute(_ADD, {"run_token": this["run"], "shard_id": claim.id, **values})
     except exc.IntegrityError:
         return take_over(database, claim, at_least)  # another owner inserted it meanwhile
+    except MissingTable:
+        with database.reading() as connection:
+            if inspect(connection).has_table(receipts.name):
+                raise
+        _with_table.discard(database)  # it was dropped, and `at_least` shows whether that matters
+        return take_over(database, claim, at_least)
     return progress
 
 
