@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from statistics import median, quantiles
 
+import psutil
 import sqlalchemy as sa
 
 from benchmarks import application, gentle_jobs, rig
@@ -18,10 +19,12 @@ from benchmarks.fleets import FanfoldFleet
 from benchmarks.gentle_jobs import SETTINGS, SLOW_ROWS, entries, name_of, totals
 from benchmarks.race.workloads import WARM
 from tests import own_servers
+from tests.waiting import wait_until
 
 DATABASES = ("postgres", "mariadb")
 SCALE, ENTRIES, TOTALS = 20, 6_000, 200
 _BURST_SECONDS = 3
+_QUIET_SECONDS = 1.1  # after which the set-up no longer looks like an application
 _JOBS = sa.table("fanfold_jobs", sa.column("name"), sa.column("overrides", sa.JSON))
 
 
@@ -49,11 +52,13 @@ def lap(fleet, handler, setting, beside=nullcontext):
         if engine.dialect.name == "postgresql" and handler is gentle_jobs.bulk_update:
             connection.exec_driver_sql("VACUUM pgbench_accounts")
             connection.exec_driver_sql("CHECKPOINT")
+    time.sleep(0 if beside is not nullcontext else _QUIET_SECONDS)
     paces = []
     with beside() as latencies:
         run = fleet.app.trigger(job)
         while run.refresh().state in ("waiting", "running"):
-            ((overrides,),) = rig.read(engine, sa.select(_JOBS.c.overrides).filter_by(name=job))
+            query = sa.select(_JOBS.c.overrides).filter_by(name=job)
+            ((overrides,),) = rig.read(fleet.app.engine(), query)  # so that it is no outsider
             paces.append(overrides.get("pace", ["all"])[0])
             time.sleep(0.1)
     fleet.finish(run)
@@ -126,18 +131,40 @@ def replay_lags(engine):
         yield lags
 
 
+@contextmanager
+def slowed(standby):
+    """Its replay stands still for nine tenths of the time, as on a much weaker host."""
+    children = psutil.Process(standby.process.pid).children()
+    [replay] = [each for each in children if "startup" in " ".join(each.cmdline())]
+    stop = threading.Event()
+
+    def stop_and_go():
+        while not stop.wait(0.01):
+            replay.suspend()
+            stop.wait(0.09)
+            replay.resume()
+
+    thread = threading.Thread(target=stop_and_go)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
 def with_a_replica(options):
-    """The replica's replay is stopped for four fifths of the time, as a weaker host's would be."""
     with own_servers.Postgres() as primary, own_servers.Standby(primary) as standby:
         engine = sa.create_engine(primary.url)
         rig.results.create(engine)
         load(engine, max(SCALE // options.shrink // 2, 1))
-        with standby.slowed(0.2), FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
+        caught_up = sa.text("SELECT replay_lsn = pg_current_wal_lsn() FROM pg_stat_replication")
+        with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
 
             @contextmanager
             def beside():
-                standby.catch_up()
-                with replay_lags(engine) as lags:
+                wait_until(lambda: rig.read(engine, caught_up)[0][0])
+                with slowed(standby), replay_lags(engine) as lags:
                     yield lags
 
             settings = ("no options", "gentle=False")
@@ -180,8 +207,8 @@ def main():
         for kind in [options.database] if options.database else DATABASES:
             with rig.database(kind, "gentle", options.keep) as engine:
                 load(engine, scale)
-                with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
-                    for part in wanted:
+                for part in wanted:
+                    with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
                         handler, beside, settings = cases_on(fleet, scale)[part]
                         compare(fleet, handler, options, beside, settings, part)
     if "replica" in options.only and options.database != "mariadb":

@@ -194,6 +194,17 @@ class Postgres(Database):
             super().__exit__()
 
 
+class Standby(Postgres):
+    def __init__(self, primary):
+        super().__init__()
+        self._primary = primary
+
+    def _set_up(self):
+        source = f"host=127.0.0.1 port={self._primary.port} user=postgres"
+        self._run("pg_basebackup", "-d", source, "-D", self.data, "-R", "-N", "-c", "fast")
+        self.url = f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/postgres"
+
+
 class MariaDB(Database):
     """`url` is an empty database. Commits outlive `crash()`, since only processes die."""
 

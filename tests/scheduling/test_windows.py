@@ -276,19 +276,8 @@ def test_a_use_behind_an_import_that_has_not_run_is_found(toy, tmp_path, monkeyp
     assert "lazy_reports" not in sys.modules
 
 
-class Standby(own_servers.Postgres):
-    def __init__(self, primary):
-        super().__init__()
-        self._primary = primary
-
-    def _set_up(self):
-        source = f"host=127.0.0.1 port={self._primary.port} user=postgres"
-        self._run("pg_basebackup", "-d", source, "-D", self.data, "-R", "-N", "-c", "fast")
-        self.url = f"postgresql+psycopg://postgres@127.0.0.1:{self.port}/postgres"
-
-
 def test_a_run_waits_for_a_replica_and_needs_its_primary(make_app, new_database, start_fleet):
-    with own_servers.Postgres() as primary, Standby(primary) as standby:
+    with own_servers.Postgres() as primary, own_servers.Standby(primary) as standby:
         own, seen = new_database("sqlite"), []
         app = make_app(own, databases={"main": primary.url, "shop": standby.url})
         job = as_source(app, seen, name="job", schedule=Every(DAY, DAY / 2), writes_to="main")

@@ -128,7 +128,7 @@ class Attempt:
     def _read_and_handle(self) -> Outcome:
         claim, transaction, booked = self._claim, self.transaction, self.offer.booked
         transaction.lock_first()
-        with transaction.footprint.read():
+        with transaction.footprint.statement(is_own=True):
             page = self._assignment.walk.read(
                 claim.progress.cursor, claim.upto, self.offer.rows, transaction
             )
@@ -146,7 +146,8 @@ class Attempt:
             page = following.page
             rows = self._handle(following) if page.items else 0
         began = time.monotonic()
-        self._commit(page, rows)
+        with transaction.footprint.statement(is_own=True):
+            self._commit(page, rows)
         timing = self.handled.timing._replace(commit_seconds=time.monotonic() - began)
         is_last = page.is_last and rows == len(page.items)
         return Outcome(claim.progress, self._receipt, is_last, timing)

@@ -3,11 +3,11 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from fanfold_shared.db.database import Database
 
-# Reading a page by its index takes about as long as Python takes to receive it.
+# A read that takes longer makes the database search, and so counts as the handler's work.
 _SCAN_SECONDS = 0.1
 # While a statement takes its turns at the interpreter's lock, so can this many other threads.
 _RIVAL_THREADS = 16
@@ -18,7 +18,8 @@ class Footprint:
 
     def __init__(self) -> None:
         self.polls_for_locks = False  # see sql/polling.py
-        self.database_seconds = 0.0
+        self.handler_seconds = 0.0
+        self.own_seconds = 0.0  # of the page's read and the commit
         self.statements = 0
         self.statement_began: float | None = None  # while one is under way
         self.locking_since: float | None = None
@@ -32,8 +33,13 @@ class Footprint:
         since = self.locking_since
         return time.monotonic() - since if since else 0.0
 
+    @property
+    def database_seconds(self) -> float:
+        """Fanfold's own statements are quick, so they count only beside as much of the handler's."""
+        return self.handler_seconds + min(self.own_seconds, self.handler_seconds)
+
     @contextmanager
-    def statement(self, ignored_seconds: float = 0) -> Iterator[None]:
+    def statement(self, *, is_own: bool = False) -> Iterator[None]:
         """Count the time in which this process has nothing to do but wait for the database."""
         self.statement_began = began = time.monotonic()
         own, everyones = time.thread_time(), time.process_time()
@@ -43,10 +49,8 @@ class Footprint:
             self.statement_began = None
             in_line = (time.thread_time() - own) * _RIVAL_THREADS + sys.getswitchinterval()
             seconds = time.monotonic() - began - min(time.process_time() - everyones, in_line)
-            if seconds > ignored_seconds:
-                self.database_seconds += seconds
+            if is_own and seconds < _SCAN_SECONDS:
+                self.own_seconds += max(seconds, 0)
+            else:
+                self.handler_seconds += max(seconds, 0)
                 self.statements += 1
-
-    def read(self) -> AbstractContextManager[None]:
-        """For the source's own query, which counts only if it makes the database search."""
-        return self.statement(_SCAN_SECONDS)

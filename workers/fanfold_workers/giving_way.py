@@ -1,10 +1,10 @@
-"""Keeps a batch from holding its locks for long, and has it lose a deadlock in an outsider's place.
+"""Keeps a batch from holding its locks for long, and has it be the one that loses a deadlock.
 
 Most batches need only the first two steps, which ask the database nothing.
 
 1. A batch gets as many rows as it can write in a tenth of a second.
 2. A loop that has held locks for that long is cut short.
-3. A batch that cannot be cut, and is overdue, is rolled back if an outsider waits for it.
+3. A batch that cannot be cut, and is overdue, is rolled back if anyone waits for it.
 """
 
 import math
@@ -66,9 +66,9 @@ class LockWatch:
         elif self._answer.done():
             standing = Standing() if self._answer.exception() else self._answer.result()
             self._answer = None
-            if standing.must_break_deadlock:
+            if standing.is_deadlocked:
                 attempt.let_go(Deadlock())
-            elif standing.holds_up_outsider and could_be_shorter:
+            elif standing.is_awaited and could_be_shorter:
                 attempt.let_go(GaveWay("Another session was waiting for the batch's locks."))
         return GLANCE_SECONDS
 

@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from functools import cached_property
 
+from fanfold_shared.db import outsiders
 from fanfold_shared.db.database import Database, Databases
 from fanfold_shared.db.lag import Lag
 from fanfold_shared.model.error_text import in_words
@@ -28,6 +29,7 @@ _REPORTS_A_SECOND = 20  # for one job, from the whole fleet
 _LIGHT_SECONDS = 1.0  # how often a job with no pace is looked at
 _EVIDENCE_SECONDS = 0.03  # in the database, before a job is judged by its share
 _LAG_SECONDS, _LAG_AFTER_ERROR_SECONDS = 0.5, 60.0  # between looks
+_OUTSIDERS_SECONDS = 5.0  # between looks, once some have been seen
 
 
 class Pacing:
@@ -65,6 +67,7 @@ class _Gauges:
         self._database = database
         self._lag = Lag(database, databases.distinct())
         self._lag_at = 0.0
+        self._outsiders_until = 0.0
         self._looking = threading.Lock()
         url = database.url
         self.address = hashlib.sha256(f"{url.host}:{url.port}/{url.database}".encode()).hexdigest()
@@ -78,6 +81,11 @@ class _Gauges:
                 with probe.statement():
                     connection.exec_driver_sql("SELECT 1")
         return min(probe.database_seconds for probe in probes)
+
+    def sees_outsiders(self) -> bool:
+        if time.monotonic() >= self._outsiders_until and outsiders.are_busy(self._database):
+            self._outsiders_until = time.monotonic() + _OUTSIDERS_SECONDS
+        return time.monotonic() < self._outsiders_until
 
     def lag(self) -> float | None:
         """None if it is too soon to look again."""
@@ -153,7 +161,9 @@ class Pacer:
         threads = max(fleet.threads(claim.work_lane), 1)
         most = min(claim.row.concurrency or claim.settings.concurrency or threads, threads)
         found = paces.report(
-            store, gauges.address, Report(claim.row.job_id, pace, usage, most, lag)
+            store,
+            gauges.address,
+            Report(claim.row.job_id, pace, usage, most, lag, gauges.sees_outsiders()),
         )
         if found != pace:
             meter.changed_at = time.monotonic()

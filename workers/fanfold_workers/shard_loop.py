@@ -87,7 +87,7 @@ class ShardLoop:
         self._take_in(recover_receipt(node, claim))
         allowed = allowance.canary_rows_left(node.store, claim)
         last_row = math.inf if allowed is None else claim.progress.done + allowed
-        while not self._leaving.is_set() and claim.progress.done < last_row:
+        while self._goes_on() and claim.progress.done < last_row:
             rows = int(min(self._rows_to_offer(), last_row - claim.progress.done))
             if self._throttle and (away := self._throttle.book(claim, rows, self._cost)):
                 endings.hand_back(node, claim, away.seconds)
@@ -105,6 +105,10 @@ class ShardLoop:
             del outcome  # an error would keep its rows in memory beside the next batch's
         endings.hand_back(node, claim)
         return None
+
+    def _goes_on(self) -> bool:
+        """A lone row that has just lost a race is redone first, as others may be waiting for it."""
+        return not (self._stopping if self._setbacks == 1 else self._leaving).is_set()
 
     # One batch.
 

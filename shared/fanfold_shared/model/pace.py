@@ -1,7 +1,8 @@
 """How many threads each job may have, for the sake of one database. No clock, no I/O.
 
-The jobs that keep the database busy share a number of its *sessions*. That starts at one. A job
-that spends a quarter of its time in the database gets four threads for each session.
+The jobs that keep the database busy share a number of its *sessions*. A job that spends a quarter
+of its time in the database gets four threads for each session. Beside an application the sessions
+start at one. On a server that nobody else uses, they start at what the jobs take.
 
 The number changes by *experiment*: the jobs get twice or half their threads for a moment, and keep
 them if that was worth it. Only two periods side by side are compared, so rows that get dearer or
@@ -22,11 +23,13 @@ MOST_LAG_SECONDS = 1.5
 FEWEST_SESSIONS = 1 / 16
 _LAG_STEP_SECONDS = 0.5
 _FORGOTTEN_SECONDS = 60.0  # until then, a job's next run starts at the pace of its last
-_SHORTEST_REST, _LONGEST_REST = 2.0, 16.0  # after an experiment that failed, or a deadlock
-# Of what the added threads would bring at no cost, they must bring this much to be kept. To stay,
-# they need a little less, so that noise does not swing the pace to and fro.
-_WORTH_ADDING, _WORTH_KEEPING = 0.6, 0.4
+_SHORTEST_REST, _LONGEST_REST = 4.0, 16.0  # after an experiment that failed, or a deadlock
+# Of what added threads would bring at no cost, they must bring this much. Beside an application
+# that is nearly all, since whatever slows the job's statements slows the application's.
+_WORTH_BESIDE_OTHERS, _WORTH_ALONE = 0.85, 0.3
+_MARGIN = 0.15  # threads stay for this much less, so that noise does not swing the pace to and fro
 _MORE, _FEWER = 2.0, 0.5
+_TRIPS_A_BATCH = 3  # to read, to begin and to commit
 _CHANGE = 1.5  # a figure that moves by this factor is no longer noise
 
 
@@ -51,7 +54,7 @@ class Usage(NamedTuple):
         return Usage._make(ours + theirs for ours, theirs in zip(self, other, strict=True))
 
     def less_round_trips(self, seconds: float) -> "Usage":
-        trips = (self.statements + self.batches) * seconds  # a batch has one more, to begin
+        trips = (self.statements + _TRIPS_A_BATCH * self.batches) * seconds
         return self._replace(database_seconds=max(self.database_seconds - trips, 0))
 
     @property
@@ -71,6 +74,7 @@ class Report(NamedTuple):
     usage: Usage
     most_threads: int  # that the fleet and the job's own limits would give it
     lag: float | None = None  # of the slowest replica, in seconds, if the reporter has looked
+    has_seen_outsiders: bool = False
 
 
 class JobPace(BaseModel):
@@ -104,6 +108,8 @@ class DatabasePace(BaseModel):
     rest: float = _SHORTEST_REST
     lag: float = 0.0  # of the slowest replica, in seconds
     lag_step_at: float = 0.0
+    outsiders_at: float = 0.0  # when others were last seen to use the server
+    is_alone: bool = True
 
     def take_in(self, report: Report, now: float) -> None:
         self.jobs = {
@@ -114,6 +120,7 @@ class DatabasePace(BaseModel):
         if report.pace == job.pace:
             job.usage = job.usage.plus(report.usage)
         self.lag = self.lag if report.lag is None else report.lag
+        self.outsiders_at = now if report.has_seen_outsiders else self.outsiders_at
 
     def step(self, busy_threads: Mapping[int, int], now: float) -> None:
         """Set the `pace` of each job that has threads."""
@@ -121,12 +128,15 @@ class DatabasePace(BaseModel):
             job.busy_threads = busy_threads.get(each, 0)
         jobs = [job for job in self.jobs.values() if job.busy_threads]
         newcomers = [job for job in jobs if not job.last_threads]
-        if newcomers and len(newcomers) == len(jobs):  # what suited other jobs says nothing
-            self.sessions, self.rest, self.experiment_at = min(self.sessions, 1), _SHORTEST_REST, 0
+        was_alone, self.is_alone = self.is_alone, now - self.outsiders_at > _FORGOTTEN_SECONDS
+        # What suited other jobs, or an idle server, says nothing now.
+        is_new = 0 < len(newcomers) == len(jobs) or was_alone > self.is_alone
+        if is_new or (newcomers and self.is_alone):
+            self._start_afresh(jobs, now)
         moved = [self._follow_lag(now), *(_mind_deadlocks(job, now) for job in jobs)]
         measured = [job for job in jobs if job.usage.rows]
-        has_enough = sum(job.usage.batches - job.busy_threads for job in measured) > 0
-        if newcomers or any(moved):
+        has_enough = measured and sum(job.usage.batches - job.busy_threads for job in measured) >= 0
+        if is_new or newcomers or any(moved):
             self.experiment = None
         elif has_enough and now - self.since >= PERIOD_SECONDS:
             self._end_period(measured, now)
@@ -137,11 +147,18 @@ class DatabasePace(BaseModel):
             job.last_threads = job.last_threads or job.threads
             job.pace, job.usage = self._pace_for(job, len(jobs)), Usage()
 
+    def _start_afresh(self, jobs: list[JobPace], now: float) -> None:
+        self.rest, self.last_experiment = _SHORTEST_REST, _MORE if self.is_alone else _FEWER
+        self.experiment_at = now + _SHORTEST_REST / 2 if self.is_alone else now
+        if self.lag < MOST_LAG_SECONDS / 2:
+            most = max(job.last.share * job.most_threads for job in jobs) * len(jobs)
+            self.sessions = max(most, 1) if self.is_alone else 1
+
     def _follow_lag(self, now: float) -> bool:
         before = self.sessions
         if now >= self.lag_step_at:
             if self.lag > MOST_LAG_SECONDS:
-                self.sessions = max(before / 2, FEWEST_SESSIONS)
+                self.sessions = max(before / 2 * MOST_LAG_SECONDS / self.lag, FEWEST_SESSIONS)
             elif before < 1 and self.lag < MOST_LAG_SECONDS / 2:
                 self.sessions = min(before * 2, 1)
         if self.sessions != before:
@@ -151,7 +168,8 @@ class DatabasePace(BaseModel):
     def _end_period(self, jobs: list[JobPace], now: float) -> None:
         threads, slowdown = _against_last(jobs)
         tried, self.experiment = self.experiment, None
-        if tried and not _is_better(tried, threads, slowdown):
+        worth = _WORTH_ALONE if self.is_alone else _WORTH_BESIDE_OTHERS
+        if tried and not _is_better(tried, threads, slowdown, worth):
             self.experiment_at, self.rest = now + self.rest, min(2 * self.rest, _LONGEST_REST)
             return
         for job in jobs:
@@ -168,6 +186,8 @@ class DatabasePace(BaseModel):
             wanted = [tried]  # go on while it helps
         elif slowdown > _CHANGE and is_possible[_FEWER]:
             wanted = [_FEWER]
+        elif slowdown < 1 / _CHANGE and is_possible[_MORE] and self.rest > 2 * _SHORTEST_REST:
+            wanted = [_MORE]  # a load may have passed
         else:
             in_turn = [1 / self.last_experiment, self.last_experiment]
             wanted = in_turn if now >= self.experiment_at else []
@@ -177,22 +197,19 @@ class DatabasePace(BaseModel):
     def _pace_for(self, job: JobPace, sharers: int) -> Pace | None:
         if self.experiment == _MORE and not job.is_held_back:
             return job.pace
+        threads = self.sessions / sharers / job.last.share
+        now_threads = min(job.pace.threads, job.most_threads) if job.pace else job.most_threads
         if self.experiment:
             threads = max(job.last_threads * self.experiment, min(job.last_threads, 1))
-        else:
-            threads = self.sessions / sharers / job.last.share
-        threads = math.floor(threads + 0.25) if threads >= 0.75 else threads
+        elif 1 / _CHANGE < threads / now_threads < _CHANGE:
+            threads = now_threads  # each change has every thread hand its shard back
         if job.ceiling and job.ceiling <= threads:
             return Pace(job.ceiling, "locks")
         if threads >= 4 * job.most_threads:
             return None
         if threads >= job.most_threads:
-            threads = 2 * job.most_threads  # an autoscaler may add as many as the next experiment
-        # Each change has every thread hand its shard back, so small ones are not made.
-        elif (
-            job.pace and not self.experiment and 1 / _CHANGE < threads / job.pace.threads < _CHANGE
-        ):
-            threads = job.pace.threads
+            threads = 2 * job.most_threads  # an autoscaler may add enough for the next experiment
+        threads = max(math.floor(threads), 1) if threads > 1 / _CHANGE else threads
         is_lagging = self.sessions < 1 or self.lag > MOST_LAG_SECONDS
         return Pace(threads, "replica" if is_lagging else "load")
 
@@ -208,11 +225,11 @@ def _against_last(jobs: list[JobPace]) -> tuple[float, float]:
     return (threads / weights, threads / work) if weights else (1, 1)
 
 
-def _is_better(experiment: float, threads: float, slowdown: float) -> bool:
+def _is_better(experiment: float, threads: float, slowdown: float, worth: float) -> bool:
     """Twice the threads with rows 1.25 times as slow do 1.6 times the work, which is worth 0.6."""
     if experiment == _MORE:
-        return threads > 1 and (threads / slowdown - 1) / (threads - 1) >= _WORTH_ADDING
-    return threads < 1 and (slowdown / threads - 1) / (1 / threads - 1) < _WORTH_KEEPING
+        return threads > 1 and (threads / slowdown - 1) / (threads - 1) >= worth
+    return threads < 1 and (slowdown / threads - 1) / (1 / threads - 1) < worth - _MARGIN
 
 
 def _mind_deadlocks(job: JobPace, now: float) -> bool:
