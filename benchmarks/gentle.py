@@ -25,7 +25,9 @@ DATABASES = ("postgres", "mariadb")
 SCALE, ENTRIES, TOTALS = 20, 6_000, 200
 _BURST_SECONDS = 3
 _QUIET_SECONDS = 1.1  # after which the set-up no longer looks like an application
-_JOBS = sa.table("fanfold_jobs", sa.column("name"), sa.column("overrides", sa.JSON))
+_JOBS = sa.table(
+    "fanfold_jobs", sa.column("namespace"), sa.column("name"), sa.column("overrides", sa.JSON)
+)
 
 
 def load(engine, scale):
@@ -57,7 +59,7 @@ def lap(fleet, handler, setting, beside=nullcontext):
     with beside() as latencies:
         run = fleet.app.trigger(job)
         while run.refresh().state in ("waiting", "running"):
-            query = sa.select(_JOBS.c.overrides).filter_by(name=job)
+            query = sa.select(_JOBS.c.overrides).filter_by(name=job, namespace=fleet.namespace)
             ((overrides,),) = rig.read(fleet.app.engine(), query)  # so that it is no outsider
             paces.append(overrides.get("pace", ["all"])[0])
             time.sleep(0.1)

@@ -35,22 +35,33 @@ class Footprint:
 
     @property
     def database_seconds(self) -> float:
-        """Fanfold's own statements are quick, so they count only beside as much of the handler's."""
+        """Fanfold's own statements count only beside as much time of the handler's."""
         return self.handler_seconds + min(self.own_seconds, self.handler_seconds)
 
     @contextmanager
     def statement(self, *, is_own: bool = False) -> Iterator[None]:
-        """Count the time in which this process has nothing to do but wait for the database."""
+        """Count the time that it waits for the database."""
         self.statement_began = began = time.monotonic()
         own, everyones = time.thread_time(), time.process_time()
         try:
             yield
         finally:
             self.statement_began = None
-            in_line = (time.thread_time() - own) * _RIVAL_THREADS + sys.getswitchinterval()
-            seconds = time.monotonic() - began - min(time.process_time() - everyones, in_line)
+            own, everyones = time.thread_time() - own, time.process_time() - everyones
+            seconds = _waited(time.monotonic() - began, own, everyones)
             if is_own and seconds < _SCAN_SECONDS:
-                self.own_seconds += max(seconds, 0)
+                self.own_seconds += seconds
             else:
-                self.handler_seconds += max(seconds, 0)
+                self.handler_seconds += seconds
                 self.statements += 1
+
+
+def _waited(seconds: float, own_cpu: float, process_cpu: float) -> float:
+    """A statement's time, less this thread's work and its waits for the interpreter's lock.
+
+    Those waits cannot be measured. They are next to nothing in a quiet process, and all of the
+    other threads' time in one that is always busy.
+    """
+    busy = min(process_cpu / seconds, 1) if seconds else 0
+    most = own_cpu * _RIVAL_THREADS + sys.getswitchinterval()
+    return max(seconds - own_cpu - min((process_cpu - own_cpu) * busy**2, most), 0)

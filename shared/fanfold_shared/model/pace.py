@@ -22,6 +22,7 @@ PERIOD_SECONDS = 0.25  # the least that threads are measured for
 MOST_LAG_SECONDS = 1.5
 FEWEST_SESSIONS = 1 / 16
 _LAG_STEP_SECONDS = 0.5
+_SETTLING_SECONDS = 1.0  # a run's first moments are slow, which would flatter an experiment
 _FORGOTTEN_SECONDS = 60.0  # until then, a job's next run starts at the pace of its last
 _SHORTEST_REST, _LONGEST_REST = 4.0, 16.0  # after an experiment that failed, or a deadlock
 # Of what added threads would bring at no cost, they must bring this much. Beside an application
@@ -149,7 +150,7 @@ class DatabasePace(BaseModel):
 
     def _start_afresh(self, jobs: list[JobPace], now: float) -> None:
         self.rest, self.last_experiment = _SHORTEST_REST, _MORE if self.is_alone else _FEWER
-        self.experiment_at = now + _SHORTEST_REST / 2 if self.is_alone else now
+        self.experiment_at = now + _SETTLING_SECONDS * (2 if self.is_alone else 1)
         if self.lag < MOST_LAG_SECONDS / 2:
             most = max(job.last.share * job.most_threads for job in jobs) * len(jobs)
             self.sessions = max(most, 1) if self.is_alone else 1
@@ -178,7 +179,7 @@ class DatabasePace(BaseModel):
             _MORE: self.sessions >= 1
             and self.lag < MOST_LAG_SECONDS / 2
             and any(job.is_held_back and not job.ceiling for job in jobs),
-            _FEWER: self.sessions >= _CHANGE and any(job.threads > 1 for job in jobs),
+            _FEWER: self.sessions > 1 and any(job.threads > 1 for job in jobs),
         }
         if tried:
             self.sessions = max(sum(job.last.share * job.threads for job in jobs), 1)
