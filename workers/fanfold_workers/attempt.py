@@ -4,6 +4,7 @@ The batches of further small parents may follow it before the commit, as `shared
 It runs on the handler's thread, with a copy of the claim, and returns an `Outcome`.
 """
 
+import math
 import sys
 import threading
 import time
@@ -102,6 +103,7 @@ class Attempt:
         self._db = assignment.writes_to
         self._may_have_committed = self._saw_stopping = False
         self._is_last_batch = False
+        self._asked_for_locks = False  # with `lock=True`, others are to wait rather than it repeat
         self._gave_way: GaveWay | None = None
         self._began = time.monotonic()  # of the batch in hand, less earlier waits for a connection
         self.read_seconds = 0.0
@@ -133,6 +135,7 @@ class Attempt:
                 claim.progress.cursor, claim.upto, self.offer.rows, transaction
             )
         self.stage, self.read_seconds = "preparing", self.busy_for()
+        self._asked_for_locks = transaction.is_open and not self.offer.locks
         if not page.items:
             return self._pass_over(page)
         if booked is not None and len(page.items) > booked:
@@ -343,12 +346,14 @@ class Attempt:
                 if self.batch:
                     self.batch.abandon()
 
-    @property
-    def could_be_shorter(self) -> bool:
-        """Whether only a rollback would end it soon, and a smaller batch would end sooner."""
+    def beyond_cutting_for(self) -> float:
+        """For how long only a rollback could have ended it early. 0 if that would not be right."""
         batch = self.batch
-        is_in_loop = batch and batch.is_left_open and not batch.sealed_at
-        return self.stage == "handling" and self.units > 1 and not is_in_loop
+        if not batch or self.stage != "handling" or self.units == 1 or self._asked_for_locks:
+            return 0.0
+        if batch.sealed_at:
+            return time.monotonic() - batch.sealed_at
+        return 0.0 if batch.is_left_open else math.inf
 
     def revoke(self, timeout: float) -> Outcome | None:
         """Roll back a handler that has run out of time, unless it has just returned."""

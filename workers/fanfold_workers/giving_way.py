@@ -57,7 +57,7 @@ class LockWatch:
                 batch.cut_short()
         began = footprint.statement_began
         may_be_blocked = began is not None and time.monotonic() - began > GLANCE_SECONDS
-        could_be_shorter = held > self._overdue_after and attempt.could_be_shorter
+        could_be_shorter = min(held, attempt.beyond_cutting_for()) > self._overdue_after
         if (database := footprint.database) is None or database.is_sqlite:  # it shows no waiters
             return GLANCE_SECONDS
         if self._answer is None:
