@@ -1,9 +1,12 @@
 import compileall
 import gc
 import os
+import tempfile
 import uuid
 from contextlib import ExitStack, closing
+from pathlib import Path
 
+import certifi
 import pytest
 
 from fanfold import App
@@ -13,13 +16,22 @@ from tests.spare_databases import SpareDatabases
 from tests.waiting import wait_until
 
 
+def trust_one_authority(config):
+    """PyMySQL would parse every public certificate for each connection, which takes 30 ms."""
+    folder = tempfile.TemporaryDirectory(prefix="fanfold-")
+    config.add_cleanup(folder.cleanup)
+    first, end, _ = certifi.contents().partition("-----END CERTIFICATE-----\n")
+    path = Path(folder.name, "authority.pem")
+    path.write_text(first + end)  # httpx refuses an empty file
+    os.environ["SSL_CERT_FILE"] = str(path)
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "unmigrated: `database_url` starts without Fanfold's tables")
     # Found once, before xdist starts its processes, so that they share any container.
     for server in servers.LOCAL:
         os.environ[servers.variable(server)] = servers.find(server) or ""
-    # PyMySQL would parse every public certificate for each connection, which takes 30 ms.
-    os.environ["SSL_CERT_FILE"] = os.devnull
+    trust_one_authority(config)
     # Where Python is told to write no bytecode, each new process would compile the source again.
     for folder in ("fanfold", "dispatcher", "workers", "shared"):
         compileall.compile_dir(config.rootpath / folder, quiet=2)
