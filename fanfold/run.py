@@ -17,6 +17,7 @@ from fanfold_shared.model.states import FINAL
 from fanfold_shared.runtime.window import Window
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
+from fanfold_shared.store.work.totals import Totals
 
 _LONGEST_POLL_SECONDS = 0.25
 
@@ -92,7 +93,8 @@ class Run:
             return self
         # The state is read first, so that a final state comes with final totals.
         row = control.find(self._store, self.id)
-        totals = control.totals_of(self._store, self.id)
+        has_begun = row.started_at is not None
+        totals = control.totals_of(self._store, self.id) if has_begun else Totals(0, 0, 0, {})
         self.job, self.state = row.job, row.state
         self._take_times(row)
         self.items_done, self.items_failed = totals.done, totals.failed

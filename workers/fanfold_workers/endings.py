@@ -22,6 +22,9 @@ log = logging.getLogger("fanfold")
 
 def finish(node: Node, claim: Claim, *, go_on: bool) -> Claim | None:
     """Close a finished shard, and with `go_on` take the run's next if one is ready."""
+    if claim.row.parent_id is None and claim.upto is None:  # the run has no other
+        leave(node, claim, lambda change, _: shards.close(change.connection, claim))
+        return None
 
     def write() -> Claim | None:
         if go_on:

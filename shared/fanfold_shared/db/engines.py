@@ -17,7 +17,7 @@ from fanfold_shared.db.faults import is_from_demoted_server, missing_own_table
 from fanfold_shared.db.urls import package_for, shown
 from fanfold_shared.model.errors import MissingTable, UsageError
 
-_OWN_STATEMENT = re.compile(r" fanfold_(?:shards|runs|jobs|nodes|leaders|receipts)\b")
+_OWN_STATEMENT = re.compile(r" (?:fanfold_(?:shards|runs|jobs|nodes|leaders|receipts)|pg_class)\b")
 _CONNECT_SECONDS = 5
 _SQLITE_BUSY_SECONDS = 30
 _SQLITE_RETRY_SECONDS = 0.01

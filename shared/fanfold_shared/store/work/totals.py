@@ -39,9 +39,10 @@ _TOTALS = (
     .outerjoin_from(runs, _PARTS, and_(runs.c.id == bindparam("run")))
     .where(runs.c.id == bindparam("run"))
 )
-_CLOSED = select(shards.c.id, shards.c.done, shards.c.counters, shards.c.progressed_at).where(
-    shards.c.run_id == bindparam("run"), shards.c.state == "closed"
-)
+_IS_CLOSED = shards.c.run_id == bindparam("run"), shards.c.state == "closed"
+_ROLLED_UP = shards.c["id", "done", "counters", "progressed_at"]
+_CLOSED = select(*_ROLLED_UP).where(*_IS_CLOSED)
+_TAKE_CLOSED = update(shards).where(*_IS_CLOSED).values(state="done").returning(*_ROLLED_UP)
 _MARK_DONE = (
     update(shards).where(shards.c.id.in_(bindparam("ids", expanding=True))).values(state="done")
 )
@@ -72,8 +73,9 @@ def roll_up(change: Change, run: RunRow) -> dict[str, Any]:
 
     The caller holds the job's lock, and writes those values in the same transaction.
     """
-    closed = change.execute(_CLOSED, {"run": run.id}).all()
-    for start in range(0, len(closed), _IDS_PER_STATEMENT):
+    can_return = change.connection.dialect.update_returning
+    closed = change.execute(_TAKE_CLOSED if can_return else _CLOSED, {"run": run.id}).all()
+    for start in range(0, 0 if can_return else len(closed), _IDS_PER_STATEMENT):
         some = closed[start : start + _IDS_PER_STATEMENT]
         change.execute(_MARK_DONE, {"ids": [shard.id for shard in some]})
     return {
