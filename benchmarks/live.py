@@ -20,6 +20,7 @@ DATABASES = ("postgres", "mariadb")
 JOBS = {
     "set-based": (MANY, 1),
     "set-based-where": (MANY, 1),
+    "bulk": (MANY, 1),
     "write-back": (FEW, 1),
     "orm": (FEW, 1),
     "other-table": (MANY, 0),

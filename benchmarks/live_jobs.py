@@ -44,6 +44,11 @@ app.job(name="set-based", over=Rows(many))(set_based)
 app.job(name="set-based-where", over=Rows(many, where=many.c.cost == 0))(set_based)
 
 
+@app.job(over=Rows(many))
+def bulk(batch, ctx):
+    ctx.update(many, [{"id": row.id, "amount": row.amount + 1} for row in batch])
+
+
 @app.job(name="write-back", over=Rows(few))
 def write_back(batch, ctx):
     values = [{"key": row.id, "amount": row.amount + 1} for row in batch]
@@ -65,8 +70,7 @@ def other_table(batch, ctx):
 @app.job(over=Rows(documents))
 def measure_documents(batch, ctx):
     """It writes its source, so that the guard's own reads count too."""
-    values = [{"key": row.id, "length": len(row.body)} for row in batch]
-    ctx.db.execute(documents.update().where(documents.c.id == sa.bindparam("key")), values)
+    ctx.update(documents, [{"id": row.id, "length": len(row.body)} for row in batch])
 
 
 if os.environ.get("BENCH_GUARD") == "out":

@@ -9,8 +9,9 @@ from typing import Any, overload
 
 from sqlalchemy import ColumnElement
 
-from fanfold_shared.model.errors import ClaimLost, UsageError
+from fanfold_shared.model.errors import ClaimLost, Postponed, UsageError
 from fanfold_shared.sources import Page
+from fanfold_shared.sources.contract import KeysOnly
 
 
 class Batch(Sequence[Any]):
@@ -49,6 +50,7 @@ class Batch(Sequence[Any]):
         return self._pass()
 
     def __len__(self) -> int:
+        self._require_rows()  # asked before the commit too, in case the handler swallowed that
         return self._rows_in(self._seal())
 
     def __bool__(self) -> bool:
@@ -59,8 +61,8 @@ class Batch(Sequence[Any]):
     @overload
     def __getitem__(self, index: slice) -> list[Any]: ...
     def __getitem__(self, index: int | slice) -> Any:
-        places, self._was_read = range(len(self))[index], True
-        items = self._page.items
+        self._look()
+        places, items = range(len(self))[index], self._page.items
         return items[places] if isinstance(places, int) else [items[place] for place in places]
 
     def __contains__(self, item: object) -> bool:
@@ -79,8 +81,16 @@ class Batch(Sequence[Any]):
         """Under Django, the queryset of exactly this batch's rows."""
         return self._page.queryset(len(self))
 
-    def _pass(self) -> Iterator[Any]:
+    def _look(self) -> None:
         self._was_read = True
+        self._require_rows()
+
+    def _require_rows(self) -> None:
+        if self._was_read and isinstance(self._page.items, KeysOnly):
+            raise Postponed(0, "Its handler has begun to look at rows, which were not read.")
+
+    def _pass(self) -> Iterator[Any]:
+        self._look()
         with self._lock:
             if not self._sealed_at and self._pass_began is None:
                 # The gate is a list with one entry for each unit, and the pass takes a unit for

@@ -152,6 +152,8 @@ class ShardLoop:
             self.attempt = attempt = Attempt(self._assignment, claim, self._receipt, offer)
             outcome = self._watch_over(attempt)
         self._take_in(outcome)
+        if (batch := attempt.batch) and (outcome.timing or batch.was_read):
+            self._assignment.run.tables.note_batch(batch.was_read)
         claim.has_survived_trial |= bool(is_suspect and attempt.batch and not verdict)
         self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:

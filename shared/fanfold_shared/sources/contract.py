@@ -27,6 +27,10 @@ class Piece(NamedTuple):
     needs_planning: bool = False
 
 
+class KeysOnly(list[Any]):
+    """Stands for a page's items, while the handler has used nothing but `batch.where`."""
+
+
 class Page(Protocol):
     """Consecutive rows of one parent. A unit is a row, or a `keep_together` group."""
 

@@ -96,11 +96,17 @@ def summed(sql: str, database: Database) -> str:
     return f"SELECT count(*), sum(hashtextextended(behind::text, 0)) FROM ({sql}\n) AS behind"
 
 
-def hold_outside(database: Database, comparisons: Sequence[Comparison], seconds: float) -> bool:
-    """Whether all are true for another connection. One that fails or has no answer is not."""
+def hold_outside(
+    database: Database, comparisons: Sequence[Comparison], seconds: float, is_own_sql: bool = False
+) -> bool:
+    """Whether all are true for another connection. One that fails or has no answer is not.
+
+    Only a handler's SQL needs a rollback, at which psycopg forgets its prepared statements.
+    """
+    connect = database.reading if is_own_sql and database.is_postgres else database.connect
 
     def compare() -> bool:
-        with database.connect() as connection:
+        with connect() as connection:
             return all(each(connection) for each in comparisons)
 
     answer = in_background(compare, "guard")

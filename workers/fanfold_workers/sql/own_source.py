@@ -1,8 +1,11 @@
 """Refuses a handler whose writes to its own source would make the run do a row twice or never."""
 
+import re
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
+from uuid import UUID
 
 from sqlalchemy import Connection
 
@@ -64,6 +67,14 @@ def _try_insert(connection: Connection, write: Write, key: Sequence[str]) -> lis
 
 
 def _keys_to_change(connection: Connection, write: Write, key: Sequence[str]) -> list[Any]:
+    """The statement of `ctx.update` ends with each row's key, which saves a query for each."""
+    tests = (
+        rf"\S+\.{re.escape(_quoted(connection, [name]))} = (?:%s|\?)(?:::\w+)?" for name in key
+    )
+    if re.search(rf" WHERE {' AND '.join(tests)}\Z", write.sql):
+        keys = [each[-len(key) :] for each in write.parameter_sets]
+        if set(map(type, chain.from_iterable(keys))) <= {int, UUID}:  # which have one spelling
+            return keys
     return rows_of(connection, write, _quoted(connection, key)) or []
 
 

@@ -206,4 +206,6 @@ class Reads:
             return False
         comparisons = [*others, *(read.gives_the_same for read in reads)]
         seconds += sum(read.seconds for read in reads)
-        return not comparisons or comparing.hold_outside(self._database, comparisons, seconds)
+        return not comparisons or comparing.hold_outside(
+            self._database, comparisons, seconds, is_own_sql=not reads
+        )

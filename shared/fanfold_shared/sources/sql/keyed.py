@@ -44,8 +44,8 @@ def _among(
         list(map(key.bound, each) if key.needs_converting else each)
         for key, each in zip(keys, values, strict=True)
     ]
-    if len(keys) == 1 and _are_consecutive(keys[0], lists[0]):
-        low, high = (sa.bindparam(None, end(lists[0]), AS_STORED) for end in (min, max))
+    if len(keys) == 1 and (ends := _ends_if_consecutive(keys[0], lists[0])):
+        low, high = (sa.bindparam(None, end, AS_STORED) for end in ends)
         return columns[0].between(low, high)
     has_arrays = any(isinstance(key.reflected.type, sa.ARRAY) for key in keys)
     if keys[0].on_postgres and not has_arrays:  # PostgreSQL has no arrays of arrays
@@ -70,10 +70,17 @@ def _among(
     return sa.tuple_(*columns).in_(sa.select(*parts))
 
 
-def _are_consecutive(key: KeyColumn, values: list[Any]) -> bool:
+def _ends_if_consecutive(key: KeyColumn, values: list[Any]) -> tuple[int, int] | None:
     """Whole numbers with no gap, so that no other row can come to lie among them."""
-    is_whole = isinstance(key.reflected.type, sa.Integer) and set(map(type, values)) == {int}
-    return is_whole and max(values) - min(values) + 1 == len(set(values))
+    if not isinstance(key.reflected.type, sa.Integer) or type(low := values[0]) is not int:
+        return None
+    high = low + len(values) - 1
+    if values[-1] == high and values == list(range(low, high + 1)):  # in order, as most are
+        return low, high
+    if set(map(type, values)) != {int}:
+        return None
+    low, high = min(values), max(values)
+    return (low, high) if high - low < len(values) and high - low + 1 == len(set(values)) else None
 
 
 def _array(values: list[Any]) -> Column:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from fanfold_shared.model import codec
+from fanfold_shared.sources.contract import KeysOnly
 from fanfold_shared.sources.positions import Frame, Key
 from fanfold_shared.sources.protocol import Slice
 from fanfold_shared.sources.sql.columns import canonical
@@ -16,6 +17,7 @@ from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.matching import matching
 from fanfold_shared.sources.sql.selects import Column
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
+from fanfold_shared.sources.sql.unchanged import Horizon, Horizons
 
 if TYPE_CHECKING:
     from fanfold_shared.sources.sql.rows import RowsLevel
@@ -34,6 +36,8 @@ class RowSlice(Slice):
         self.group_ends = [] if grouped else None
         self.is_locked = False
         self.note_own_changes: Any = None  # under since=
+        self.horizons: Horizons | None = None
+        self.horizon: Horizon | None = None
 
     def extend(self, items: Sequence[Any], rows: Sequence[Any]) -> None:
         """Add a segment. No group spans two."""
@@ -82,7 +86,14 @@ class RowSlice(Slice):
         source = self._db, self._layout, self.frame, self._filter
         read = self.items[part], self._rows[part], self._places
         return RowsSnapshot(
-            *source, *read, self.is_locked, len(self._unit_places), self.note_own_changes
+            *source,
+            *read,
+            self.is_locked,
+            unit_length=len(self._unit_places),
+            note_own_changes=self.note_own_changes,
+            horizons=self.horizons,
+            horizon=self.horizon,
+            has_keys_only=isinstance(self.items, KeysOnly),
         )
 
     def where(self, count: int) -> sa.ColumnElement[bool]:

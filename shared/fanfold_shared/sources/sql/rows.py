@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from fanfold_shared.db import orm_sessions
 from fanfold_shared.model.errors import OtherShape, UsageError
-from fanfold_shared.sources.contract import BatchTransaction
+from fanfold_shared.sources.contract import BatchTransaction, KeysOnly
 from fanfold_shared.sources.positions import Frame, Key, describe_key
 from fanfold_shared.sources.protocol import Level, Reach, Site, Survey
 from fanfold_shared.sources.sql import ordering, queries, refusals
@@ -22,6 +22,7 @@ from fanfold_shared.sources.sql.records import record_type, records
 from fanfold_shared.sources.sql.row_slice import RowSlice
 from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
 from fanfold_shared.sources.sql.tables import explaining_mistakes
+from fanfold_shared.sources.sql.unchanged import Horizons
 
 if TYPE_CHECKING:
     from fanfold_shared.sources.sql.source import Rows
@@ -37,7 +38,7 @@ class RowsLevel(Level):
         db, tables = site.db, site.tables
         self._source, self.db, self._tables = source, db, tables
         self.layout = layout = source.layout_in(site)
-        self.filter = source.where
+        self.filter, self._is_inner = source.where, site.is_inner
         refusals.check_filter(layout, source.where)
         refusals.check_objects_come_once(layout)
         if not source.visible_only:
@@ -194,15 +195,42 @@ class RowsLevel(Level):
     def _read(
         self, parts: list[Segment], limit: int | None, txn: BatchTransaction | None
     ) -> RowSlice:
+        if txn and limit and self._keys_will_do(txn):
+            found = self._read_keys(parts, limit)
+            found.items = KeysOnly(found.items)
+            return found
         found = RowSlice(self, self._queries.item_places, bool(self._group))
         found.is_locked = self._locks(txn)
+        found.horizons = self._horizons if txn and not found.is_locked else None
         with self._executor(txn) as execute:
+            found.horizon = found.horizons.take(execute) if found.horizons else None
             for segment in parts:
                 room = {} if limit is None else {LIMIT: limit - len(found.items)}
                 found.extend(*self._read_segment(execute, segment, room, found.is_locked))
                 if len(found.items) == limit:
                     break
         return found
+
+    def _keys_will_do(self, txn: BatchTransaction) -> bool:
+        """Only for the plain rows of one table, which a query of keys alone finds the same."""
+        layout, source = self.layout, self._source
+        if not self._tables.keys_will_do or self._is_inner or type(self) is not RowsLevel:
+            return False
+        if source.call or self._locks(txn) or layout.select._with_options:
+            return False
+        if layout.names_models:
+            with self._tables.reading(self.db) as connection:
+                if orm_sessions.is_the_applications(connection):
+                    return False
+        is_one_table = layout.is_lockable and len(layout.tables) == 1
+        return is_one_table and set(layout.matched) <= set(self.frame.columns)
+
+    @cached_property
+    def _horizons(self) -> Horizons | None:
+        key = self._queries.keys[0]
+        if not key.on_postgres or self.layout.has_objects:
+            return None
+        return self._tables.once(("horizons", self.db, key.facts.table), Horizons)
 
     def _read_segment(
         self, execute: Execute, segment: Segment, room: dict[str, int], locks: bool
@@ -279,20 +307,23 @@ class RowsLevel(Level):
     def _keys(self, after: Key, upto: Key, size: int) -> RowSlice:
         # Groups are ranked before LIMIT applies, so they need a near bound.
         last = self._seek(after, upto, size + 1).key if self._group else None
-        parts = self._segments(after, last or upto)
-        found = RowSlice(self, self._queries.trailing_places, bool(self._group))
-        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
-            for segment in parts:
-                statement, parameters = self._queries.statement("keys", segment)
-                parameters[LIMIT] = size + 1 - len(found.items)
-                rows = connection.execute(statement, parameters)._raw_all_tuples()
-                found.extend(rows, rows)
-                if len(found.items) > size:
-                    break
+        found = self._read_keys(self._segments(after, last or upto), size + 1)
         if last and not found.items:  # deleted since the seek
             return self._keys(last, upto, size)
         found.ended = last is None and len(found.items) <= size
         found.shorten(size)
+        return found
+
+    def _read_keys(self, parts: list[Segment], limit: int) -> RowSlice:
+        found = RowSlice(self, self._queries.trailing_places, bool(self._group))
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
+            for segment in parts:
+                statement, parameters = self._queries.statement("keys", segment)
+                parameters[LIMIT] = limit - len(found.items)
+                rows = connection.execute(statement, parameters)._raw_all_tuples()
+                found.extend(rows, rows)
+                if len(found.items) == limit:
+                    break
         return found
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:

@@ -21,7 +21,7 @@ from fanfold_shared.sources.snapshot import (
     Snapshot,
     fingerprints,
 )
-from fanfold_shared.sources.sql import parent_links, selects
+from fanfold_shared.sources.sql import parent_links, selects, unchanged
 from fanfold_shared.sources.sql.columns import AS_STORED, KeyColumn, as_stored, canonical
 from fanfold_shared.sources.sql.keyed import keyed
 from fanfold_shared.sources.sql.layout import Layout
@@ -43,6 +43,11 @@ def can_change_in_place(column: Any) -> bool:
     return not isinstance(kind, _IMMUTABLE_TYPES) or type(kind).__name__ == "SET"
 
 
+def _arrives_as_stored(column: Any) -> bool:
+    is_users = not type(column.type).__module__.startswith("sqlalchemy.")
+    return not (is_users or can_change_in_place(column))
+
+
 @dataclass(eq=False)
 class RowsSnapshot:
     db: str | None
@@ -55,13 +60,18 @@ class RowsSnapshot:
     is_locked: bool
     unit_length: int = 0  # how many of the frame's columns name a row, or a keep_together group
     note_own_changes: Callable[[Sequence[Any], sa.Connection], Record] | None = None
+    horizons: unchanged.Horizons | None = None  # for one table on PostgreSQL
+    horizon: unchanged.Horizon | None = None
+    has_keys_only: bool = False
 
     def __post_init__(self) -> None:
         self._objects: ObjectSnapshot | None = None
         self._columns = list(self.layout.select.selected_columns)
         self._values = self.items
         self._parents: list[RowsSnapshot] = []
-        if self.layout.has_objects:
+        if self.has_keys_only:
+            self._columns = []
+        elif self.layout.has_objects:
             self._set_objects_apart()
         # Otherwise the items cannot change, and so remember by themselves what was read.
         is_mutable = any(map(can_change_in_place, self._columns))
@@ -142,11 +152,33 @@ class RowsSnapshot:
     def _has_same_values(self, count: int, select: Select, connection: sa.Connection) -> bool:
         if self._objects:
             select = select.with_only_columns(*self._columns, maintain_column_froms=True)
+        elif count >= unchanged.MANY_ROWS and self._is_plainly_unchanged(count, select, connection):
+            return True
         order = (key.column for key in self._keys(self.frame.columns))
         now = connection.execute(select.where(self._matching(count)).order_by(*order))
         if self._fingerprints is None:
             return list(now._raw_all_tuples()) == self._values[:count]
         return fingerprints(now._raw_all_tuples()) == self._fingerprints[:count]
+
+    def _is_plainly_unchanged(self, count: int, select: Select, connection: sa.Connection) -> bool:
+        layout = self.layout
+        if not (self._is_one_table and all(isinstance(each, sa.Column) for each in self._columns)):
+            return False
+        keys = self._keys(layout.unique)
+        if self.horizons:
+            self.horizons.want(keys[0].facts.table, connection)
+            if not self.horizon or len(select.get_final_froms()) > 1:
+                return False
+            older = select.where(unchanged.written_before(self.horizon))
+            return self._has_as_many(count, older, connection)
+        if not (
+            keys[0].on_mysql
+            and all(key.column in layout.column_places for key in keys)
+            and all(map(_arrives_as_stored, self._columns))
+        ):
+            return False
+        select, rows = select.where(self._matching(count)), self._values[:count]
+        return unchanged.have_same_text(select, self._columns, rows, connection)
 
     def _has_as_many(self, count: int, select: Select, connection: sa.Connection) -> bool:
         rows = selects.without_columns(select).where(self._matching(count)).subquery()

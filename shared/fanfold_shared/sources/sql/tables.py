@@ -44,6 +44,15 @@ class Tables:
         self.once = Answers().once
         self._strides: WeakKeyDictionary[Any, Stride] = WeakKeyDictionary()
         self._strides_lock = Lock()
+        self._looks: set[bool] = set()
+
+    def note_batch(self, was_read: bool) -> None:
+        self._looks.add(was_read)
+
+    @property
+    def keys_will_do(self) -> bool:
+        """Whether the handler has had batches, and has looked at no row of any."""
+        return self._looks == {False}
 
     @contextmanager
     def reading(self, db: str | None) -> Iterator[sa.Connection]:
