@@ -8,8 +8,7 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict
-from functools import cached_property
+from collections import defaultdict, deque
 
 from fanfold_shared.db import outsiders
 from fanfold_shared.db.database import Database, Databases
@@ -66,21 +65,21 @@ class _Gauges:
     def __init__(self, database: Database, databases: Databases) -> None:
         self._database = database
         self._lag = Lag(database, databases.distinct())
+        self._round_trips: deque[float] = deque(maxlen=500)
         self._lag_at = 0.0
         self._outsiders_until = 0.0
         self._looking = threading.Lock()
         url = database.url
         self.address = hashlib.sha256(f"{url.host}:{url.port}/{url.database}".encode()).hexdigest()
 
-    @cached_property
     def round_trip(self) -> float:
-        """Time on the network is no load."""
-        probes = [Footprint() for _ in range(3)]
+        """Time on the network is no load. A busy server answers late, so the quickest counts."""
         with self._database.reading() as connection:
-            for probe in probes:
-                with probe.statement():
+            for _ in range(1 if self._round_trips else 3):
+                with (probe := Footprint()).statement():
                     connection.exec_driver_sql("SELECT 1")
-        return min(probe.database_seconds for probe in probes)
+                self._round_trips.append(probe.database_seconds)
+        return min(self._round_trips)
 
     def sees_outsiders(self) -> bool:
         if time.monotonic() >= self._outsiders_until and outsiders.are_busy(self._database):
@@ -151,7 +150,7 @@ class Pacer:
         gauges = self._gauges[database]
         may_be_heavy = _is_heavy(usage) or usage.database_seconds > seconds / 2
         if pace or may_be_heavy:
-            usage = usage.less_round_trips(gauges.round_trip)
+            usage = usage.less_round_trips(gauges.round_trip())
         is_heavy = _is_heavy(usage) or usage.database_seconds > max(seconds, _LIGHT_SECONDS) / 2
         meter.is_screened = may_be_heavy and not is_heavy
         lag = gauges.lag()

@@ -85,6 +85,7 @@ class JobPace(BaseModel):
     usage: Usage = Usage()  # in this period
     last: Usage = Usage()  # in the last period that was no failed experiment
     last_threads: float = 0.0
+    known_since: float = 0.0
     seen_at: float = 0.0
     ceiling: int | None = None  # after a deadlock. It doubles at `ceiling_until`.
     ceiling_until: float = 0.0
@@ -116,7 +117,9 @@ class DatabasePace(BaseModel):
         self.jobs = {
             each: job for each, job in self.jobs.items() if now - job.seen_at < _FORGOTTEN_SECONDS
         }
-        job = self.jobs.setdefault(report.job_id, JobPace(pace=report.pace, last=report.usage))
+        job = self.jobs.setdefault(
+            report.job_id, JobPace(pace=report.pace, last=report.usage, known_since=now)
+        )
         job.seen_at, job.most_threads = now, report.most_threads
         if report.pace == job.pace:
             job.usage = job.usage.plus(report.usage)
@@ -236,7 +239,8 @@ def _is_better(experiment: float, threads: float, slowdown: float, worth: float)
 def _mind_deadlocks(job: JobPace, now: float) -> bool:
     """Move the job's ceiling, and say whether it has moved."""
     if job.usage.deadlocks and job.ceiling != 1:
-        job.ceiling = max(int(job.threads) // 2, 1) if job.last_threads else 1
+        has_done_well = now - job.known_since > 2 * _SETTLING_SECONDS
+        job.ceiling = max(int(job.threads) // 2, 1) if has_done_well else 1
         job.ceiling_until = now + job.ceiling_rest
         job.ceiling_rest = min(2 * job.ceiling_rest, _LONGEST_REST)
         return True
