@@ -73,6 +73,7 @@ class Server:
     [
         (1, 0, True, 1, 1),
         (1.6, 0, True, 1, 1),  # a second thread would slow the application
+        (1, 0.0004, True, 1, 1),
         (1.6, 0, False, 2, 2),
         (8, 0, True, 8, 8),
         (8, 0, False, 8, 8),

@@ -172,4 +172,4 @@ class Pacer:
 
 
 def _is_heavy(usage: Usage) -> bool:
-    return usage.database_seconds >= _EVIDENCE_SECONDS and usage.share >= 0.5
+    return usage.database_seconds >= _EVIDENCE_SECONDS and usage.share >= 1 / 3

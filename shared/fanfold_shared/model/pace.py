@@ -85,6 +85,7 @@ class JobPace(BaseModel):
     usage: Usage = Usage()  # in this period
     last: Usage = Usage()  # in the last period that was no failed experiment
     last_threads: float = 0.0
+    usual_threads: float = 0.0  # allowed, outside an experiment
     known_since: float = 0.0
     seen_at: float = 0.0
     ceiling: int | None = None  # after a deadlock. It doubles at `ceiling_until`.
@@ -92,8 +93,12 @@ class JobPace(BaseModel):
     ceiling_rest: float = _SHORTEST_REST
 
     @property
+    def allowed_threads(self) -> float:
+        return min(self.pace.threads, self.most_threads) if self.pace else self.most_threads
+
+    @property
     def threads(self) -> float:
-        return min(self.pace.threads, self.busy_threads) if self.pace else self.busy_threads
+        return min(self.allowed_threads, self.busy_threads)
 
     @property
     def is_held_back(self) -> bool:
@@ -150,6 +155,8 @@ class DatabasePace(BaseModel):
         for job in jobs:
             job.last_threads = job.last_threads or job.threads
             job.pace, job.usage = self._pace_for(job, len(jobs)), Usage()
+            if not self.experiment:
+                job.usual_threads = job.allowed_threads
 
     def _start_afresh(self, jobs: list[JobPace], now: float) -> None:
         self.rest, self.last_experiment = _SHORTEST_REST, _MORE if self.is_alone else _FEWER
@@ -178,6 +185,7 @@ class DatabasePace(BaseModel):
             return
         for job in jobs:
             job.last, job.last_threads = job.usage, job.threads
+            job.usual_threads = job.allowed_threads
         is_possible = {
             _MORE: self.sessions >= 1
             and self.lag < MOST_LAG_SECONDS / 2
@@ -202,11 +210,10 @@ class DatabasePace(BaseModel):
         if self.experiment == _MORE and not job.is_held_back:
             return job.pace
         threads = self.sessions / sharers / job.last.share
-        now_threads = min(job.pace.threads, job.most_threads) if job.pace else job.most_threads
         if self.experiment:
             threads = max(job.last_threads * self.experiment, min(job.last_threads, 1))
-        elif 1 / _CHANGE < threads / now_threads < _CHANGE:
-            threads = now_threads  # each change has every thread hand its shard back
+        elif _CHANGE**-0.5 < threads / (usual := job.usual_threads or job.most_threads) < _CHANGE:
+            threads = usual  # each change has every thread hand its shard back
         if job.ceiling and job.ceiling <= threads:
             return Pace(job.ceiling, "locks")
         if threads >= 4 * job.most_threads:
