@@ -1,6 +1,7 @@
 """Run a scheduled job over millions of rows on every worker you have, evenly and exactly once."""
 
 from fanfold.app import App
+from fanfold.files.kinds import CsvFile, ExcelFile, ParquetFile
 from fanfold.run import Run
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.errors import FanfoldError, UsageError
@@ -19,11 +20,14 @@ __all__ = [
     "Broadcast",
     "Context",
     "Cron",
+    "CsvFile",
     "Delay",
     "Every",
+    "ExcelFile",
     "FanfoldError",
     "Items",
     "Job",
+    "ParquetFile",
     "Permanent",
     "Range",
     "Retry",

@@ -17,7 +17,7 @@ from fanfold.status.progress import Progress
 from fanfold_shared.model import lanes
 from fanfold_shared.model.states import FINAL
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.reconciling import is_one_off
+from fanfold_shared.store.reconciling import figures_of, is_one_off, rows_of
 from fanfold_shared.store.reports import jobs, runs
 
 MOST_JOBS = 10_000
@@ -53,6 +53,8 @@ GAUGES = {
     "last_success_duration_seconds": (("job_name",), "How long the newest successful run took."),
     "last_success_lateness_seconds": (("job_name",), "How long it waited to start."),
     "last_success_rows": (("job_name",), "How many rows it did."),
+    "open_differences": (("job_name",), "Unexplained differences of the newest reconciliation."),
+    "carried_rows": (("job_name",), "Rows that it carries forward, for lack of a partner."),
 }
 
 
@@ -114,6 +116,8 @@ def _add_jobs(gauges: _Gauges, fleet: FleetState) -> None:
         if name := names.get(ended.job_id):
             gauges.add("runs_ended_last_hour", ended.runs, name, ended.state)
     latest = [run_id for job in outcomes for run_id in (job.succeeded, job.failed) if run_id]
+    newest_success = {job.id: job.succeeded for job in outcomes if job.succeeded}
+    reconciled = figures_of(connection, newest_success.values())
     for run in jobs.timings(connection, latest):
         name = names[run.job_id]
         if run.state == "failed":
@@ -122,7 +126,11 @@ def _add_jobs(gauges: _Gauges, fleet: FleetState) -> None:
             gauges.add("last_success_timestamp_seconds", run.ended_at, name)
             gauges.add("last_success_duration_seconds", run.ended_at - run.started_at, name)
             gauges.raise_to("last_success_lateness_seconds", run.started_at - run.start_at, name)
-            gauges.add("last_success_rows", run.done, name)
+            figures = reconciled.get(newest_success[run.job_id])
+            gauges.add("last_success_rows", rows_of(figures) if figures else run.done, name)
+            if figures:
+                gauges.add("open_differences", figures.open or 0, name)
+                gauges.add("carried_rows", figures.carried or 0, name)
 
 
 def _add_running(gauges: _Gauges, fleet: FleetState) -> None:

@@ -96,6 +96,14 @@ def print_summary(store: Store, run: Run, app: str | None) -> None:
     lines = [f"Run {run.id} of {run.job} {state}{took}: {run.items_done:,} done{failed}."]
     lines += [f"  {name}: {value:,}" for name, value in sorted(run.counters.items())]
     this = f"{run.id} --app {app}" if app else run.id
+    if run.state == "succeeded" and "left_rows" in run.counters:
+        from fanfold.reconcile import differences  # which other commands need not load
+
+        if found := differences.summary(store, run.id):
+            rows = max(found.left_rows, found.right_rows)
+            lines = [f"Run {run.id} of {run.job} {state}{took}: {rows:,} rows, {found.verdict}."]
+            lines += [*found.lines(), found.conclusion()]
+            lines += [f"List them with: fanfold differences {this}"] if found.differences else []
     if run.error:
         lines.append(f"Error: {without_passwords(run.error)}")
     if run.state == "paused":

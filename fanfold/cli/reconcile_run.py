@@ -9,9 +9,8 @@ import os
 import tempfile
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from sqlalchemy import exc
 from fanfold.app import App
 from fanfold.cli.console import errors, output, plain
 from fanfold.cli.options import load_app
+from fanfold.files.kinds import File
 from fanfold.reconcile import CsvFile, Side, differences, reconcile
 from fanfold.reconcile.differences import Difference, Summary
 from fanfold.reconcile.job import PARTS
@@ -36,26 +36,33 @@ from fanfold_shared.store import reconciling
 from fanfold_shared.store.work import control
 
 JOB_NAME = "reconcile"
-_TIMEOUT = timedelta(days=1)  # one handler call copies a whole side
+_TIMEOUT = timedelta(days=1)  # one call compares the whole sides
 OUTAGE_SECONDS = 30.0
 _SHOWN = 10
+_FILE_ENDINGS = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".gz", ".zip")
 _POLL_SECONDS = 0.5
 
 
 def compare(
-    sides: list[Side | CsvFile],
-    urls: dict[str, Any],
-    options: dict[str, Any],
+    texts: tuple[str, str],
+    read_options: Callable[[], tuple[dict[str, Any], list[dict[str, Any]], dict[str, Any]]],
     *,
     app_path: str | None,
     threads: int,
     export: Path | None,
     as_json: bool,
 ) -> bool:
-    """Print what differs, and say whether the sides are equal."""
+    """Print what differs, and say whether nothing does.
+
+    `read_options` gives those for all files, those of each side, and those of the reconciliation.
+    """
     with ExitStack() as stack:
         stack.enter_context(_no_verdict_on_a_crash())
-        _check_export(export, sides)
+        if export:
+            clear_export(export, texts)
+        shared, own, options = read_options()
+        urls: dict[str, Any] = {}
+        sides = _sides(texts, shared, own, urls)
         app = stack.enter_context(closing(_app(app_path, urls, stack)))
         named = [app.deployment.databases[side.db] for side in sides if isinstance(side, Side)]
         outages = _OutageCheck([database for database in named if not database.is_sqlite])
@@ -64,17 +71,16 @@ def compare(
         job = reconcile(app, name, left=sides[0], right=sides[1], timeout=_TIMEOUT, **options)
         run_id = _run(app, job, threads, outages)
         summary = differences.summary(app.store, run_id)
-        if summary is None or summary.verdict == "unknown":
-            raise UsageError("A side has no rows to compare.")
+        assert summary is not None
         if export:
-            _write(export, differences.csv_lines(app.store, run_id))
+            write_export(export, differences.csv_lines(app.store, run_id))
         if as_json:
             output.print(summary.model_dump_json(indent=2))
         else:
             shown = differences.page(app.store, run_id, limit=_SHOWN).items
-            for line in _report(summary, shown):
+            for line in report(summary, shown, summary.differences > len(shown)):
                 output.print(plain(line))
-    return summary.verdict == "equal"
+    return not summary.differences
 
 
 @contextmanager
@@ -89,44 +95,30 @@ def _no_verdict_on_a_crash() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
-def parse_side(
-    text: str,
-    name: str,
-    urls: dict[str, Any],
-    where: str | None,
-    csv_format: dict[str, Any],
-    **options: Any,
-) -> Side | CsvFile:
-    """Parse a side given as URL#table, NAME#table or a path. A URL is also added to `urls`."""
-    database, mark, table = text.rpartition("#")
-    if "://" in text and not (mark and table and "@" not in table):
-        raise UsageError(f"The {name} side names no table. Write it as URL#table.")
-    if "://" in text:
-        urls[f"{JOB_NAME}.{name}"] = parse_url(database)
-        return Side(table, db=f"{JOB_NAME}.{name}", where=where, **options)
-    if mark and not (os.path.exists(text) or text.lower().endswith(".csv")):
-        return Side(table, db=database or None, where=where, **options)
-    if where:
-        raise UsageError(f"--{name}-where is for a table, and {text} is a file.")
-    return CsvFile(text, **csv_format, **options)
-
-
-def without_footers(
-    sides: list[Side | CsvFile], shared: int, own: list[int]
-) -> list[Side | CsvFile]:
-    """Apply --skip-footer (`shared`) or the left and right options (`own`) to the CSV sides."""
-    if shared and (any(own) or all(isinstance(side, CsvFile) for side in sides)):
+def _sides(
+    texts: tuple[str, str], shared: dict[str, Any], own: list[dict[str, Any]], urls: dict[str, Any]
+) -> list[Side | File]:
+    """Parse sides given as URL#table, NAME#table or a path. A URL is also added to `urls`."""
+    sides: list[Side | File] = []
+    for name, text, options in zip(("left", "right"), texts, own, strict=True):
+        database, mark, table = text.rpartition("#")
+        if "://" in text and not (mark and table and "@" not in table):
+            raise UsageError(f"The {name} side names no table. Write it as URL#table.")
+        if "://" in text:
+            urls[f"{JOB_NAME}.{name}"], database = parse_url(database), f"{JOB_NAME}.{name}"
+        elif not mark or os.path.exists(text) or text.lower().endswith(_FILE_ENDINGS):
+            sides.append(CsvFile(text, **shared | options))
+            continue
+        for option in options.keys() - {"columns", "where", "tz", "grouped"}:
+            flag = f"--{name}-{option.replace('_', '-')}"
+            raise UsageError(f"{flag} is for a file, and that side is a table.")
+        sides.append(Side(table, db=database or None, **options))
+    if "skip_footer" in shared and all(isinstance(side, File) for side in sides):
         raise UsageError(
-            "--skip-footer does not say which file has the footer, and would drop rows of one that "
-            "has none. Use only --left-skip-footer and --right-skip-footer."
+            "--skip-footer does not say which file has the footer. Use --left-skip-footer and "
+            "--right-skip-footer."
         )
-    for name, side, rows in zip(("left", "right"), sides, own, strict=True):
-        if rows and not isinstance(side, CsvFile):
-            raise UsageError(f"--{name}-skip-footer is for a file, and that side is a table.")
-    return [
-        replace(side, skip_footer=rows or shared) if isinstance(side, CsvFile) else side
-        for side, rows in zip(sides, own, strict=True)
-    ]
+    return sides
 
 
 def _app(path: str | None, urls: dict[str, Any], stack: ExitStack) -> App:
@@ -176,11 +168,11 @@ def _run(app: App, job: Job, threads: int, outages: _OutageCheck) -> int:
                 return
             outages.check()
             look_at = time.monotonic() + _POLL_SECONDS
-            totals = control.totals_of(app.store, run_id)
-            found = sum(totals.counters.get(kind, 0) for kind in differences.KINDS)
-            if rows := totals.counters.get("left_rows"):
-                so_far = f"{rows:,} rows, {found:,} differences"
-                progress.update(bar, completed=totals.done, description=so_far)
+            if (done := control.totals_of(app.store, run_id).done) < PARTS:
+                progress.update(bar, completed=done)
+            elif progress.tasks[0].id == bar:
+                progress.remove_task(bar)
+                progress.add_task("Comparing", total=None)
 
         try:
             run = app.run(job, threads=threads, watch=watch)
@@ -195,43 +187,59 @@ def _run(app: App, job: Job, threads: int, outages: _OutageCheck) -> int:
     return run.id
 
 
-def _check_export(export: Path | None, sides: list[Side | CsvFile]) -> None:
-    if export is None:
-        return
-    if export.is_dir() or not os.access(export if export.exists() else export.parent, os.W_OK):
+def clear_export(export: Path, sides: Iterable[str] = ()) -> None:
+    """Delete an earlier export, which would pass for this command's if this command failed."""
+    folder = export.resolve().parent if export.is_file() or not export.exists() else export
+    if export.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"Cannot write {export}. Give --output a file in a folder that exists.")
-    files = [Path(str(side.path)).resolve() for side in sides if isinstance(side, CsvFile)]
-    if export.resolve() in files:
-        raise UsageError(f"{export} is one of the sides. Give --output another name.")
+    if not export.is_file():
+        return
+    for side in sides:
+        database = side.rpartition("#")[0].partition(":///")[2].partition("?")[0]
+        if any(os.path.exists(each) and export.samefile(each) for each in (side, database)):
+            raise UsageError(f"{export} is one of the sides. Give --output another name.")
+    export.resolve().unlink()
 
 
-def _write(path: Path, lines: Iterable[str]) -> None:
+def write_export(path: Path, lines: Iterable[str]) -> None:
+    """A file appears only when it is whole. A pipe or a device is written to as it is."""
+    whole = path.resolve()
+    part = path if path.exists() else whole.with_name(f".{whole.name}.{os.getpid()}.part")
     try:
-        with path.open("w", encoding="utf-8", newline="") as file:
+        with part.open("w", encoding="utf-8", newline="") as file:
             file.writelines(lines)
+        if part != path:
+            part.replace(whole)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        if part != path:
+            part.unlink(missing_ok=True)
 
 
-def _report(summary: Summary, shown: list[Difference]) -> Iterator[str]:
-    yield f"Left:  {summary.left}, {summary.left_rows:,} rows"
-    yield f"Right: {summary.right}, {summary.right_rows:,} rows"
-    yield f"Compared by {', '.join(summary.key)}: {', '.join(summary.compared) or 'only the key'}"
-    if summary.left_out:
-        yield f"Not compared: {', '.join(summary.left_out)}"
-    for total in summary.totals:
-        yield (
-            f"Total {total.column}: {total.left:,f} left, {total.right:,f} right, "
-            f"{total.difference:,f} apart"
-        )
-    for each in shown:
-        changes = (
-            f"{name} {each.left[0][name]!r} | {each.right[0][name]!r}" for name in each.columns
-        )
-        rows = f"{each.left_rows} | {each.right_rows} rows" if each.kind == "duplicate" else ""
-        key = ", ".join(f"{name}={value!r}" for name, value in each.key.items())
-        yield f"  {each.kind:<10}  {key}  {rows or ', '.join(changes)}".rstrip()[:300]
-    if summary.differences > len(shown):
-        yield f"  and {summary.differences - len(shown):,} more; --output writes them all"
-    counts = ", ".join(f"{count:,} {kind}" for kind, count in summary.counts.items() if count)
-    yield f"Differences: {counts}" if counts else "Equal"
+def report(summary: Summary, shown: list[Difference], has_more: bool) -> Iterator[str]:
+    yield from summary.lines()
+    yield from map(line_of, shown)
+    if has_more:
+        yield "  and more; --output writes them all"
+    yield summary.conclusion()
+
+
+def line_of(each: Difference) -> str:
+    left = each.left_sum or next(iter(each.left), None)
+    right = each.right_sum or next(iter(each.right), None)
+    if each.kind == "duplicate":
+        values = f"{each.left_rows} | {each.right_rows} rows"
+    elif left and right:
+        values = ", ".join(f"{name} {left[name]!r} | {right[name]!r}" for name in each.columns)
+    else:
+        values = _pairs(left or right or {})
+    notes = [f"{each.age_days} d old"] if each.age_days and not each.explanation else []
+    notes += [f"explained: {each.explanation.note}"] if each.explanation else []
+    notes += ["carried forward"] if each.state == "carried" else []
+    line = f"  {each.kind:<10}  {_pairs(each.key)}  {values}".rstrip()[:300]
+    return f"{line}  ({'; '.join(notes)})" if notes else line
+
+
+def _pairs(values: Mapping[str, str | None]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())

@@ -50,7 +50,9 @@ def _text(value: object, style: str = "") -> Text:
     return Text("-" if value is None else plain(value), style=style)
 
 
-def _state(state: str) -> Text:
+def _state(state: str, verdict: str | None = None) -> Text:
+    if verdict:
+        return _text(f"{state}, {verdict}", "yellow" if verdict == "different" else "green")
     return _text(state, _STYLES.get(state, ""))
 
 
@@ -157,7 +159,13 @@ def overview(view: Overview) -> Lines:
         ">run|job|state|>done|>failed|>took|ended (UTC)",
         (
             (
-                *(str(run.id), run.job, _state(run.state), run.items_done, run.items_failed),
+                *(
+                    str(run.id),
+                    run.job,
+                    _state(run.state, run.verdict),
+                    run.items_done,
+                    run.items_failed,
+                ),
                 *(_time(run.seconds), run.ended_at),
             )
             for run in view.recent
@@ -171,7 +179,9 @@ def overview(view: Overview) -> Lines:
 
 @group()
 def run(view: RunDetail) -> Lines:
-    yield Text.assemble(_text(f"Run {view.id} of {view.job}: ", "bold"), _state(view.state))
+    yield Text.assemble(
+        _text(f"Run {view.id} of {view.job}: ", "bold"), _state(view.state, view.verdict)
+    )
     if view.progress is not None:
         filled = int(view.progress * _BAR)
         yield Text.assemble(
@@ -228,7 +238,7 @@ def jobs(view: list[JobSummary]) -> Lines:
                 _text(f"paused {job.why_paused}", "yellow")
                 if job.is_paused
                 else job.problem or job.next_at,
-                _state(job.history[0].state) if job.history else None,
+                _state(job.history[0].state, job.history[0].verdict) if job.history else None,
                 _time(job.history[0].seconds) if job.history else None,
                 *(job.last_success_at, job.queue),
             )

@@ -1,85 +1,255 @@
-"""Finds the differences between two sides' lines.
+"""Finds the differences between two sides, in DuckDB.
 
-A line that is identical on both sides (a twin) is dropped first, so few lines are parsed.
+A first pass keeps only a digest of each row. A key that has one row on each side, with the same
+digest, is settled. A second pass fetches the other rows, which are few, and judges them.
 """
 
-import json
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from datetime import datetime, timedelta
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from itertools import filterfalse
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
-from fanfold.reconcile import lines
-from fanfold.reconcile.differences import Kind
-from fanfold.reconcile.plan import Field, Plan
+from fanfold.files.cells import let, literal, without_zeros
+from fanfold.files.engine import Engine, read_csv
+from fanfold.reconcile import values
+from fanfold.reconcile.plan import Field, Plan, Tally
+from fanfold.reconcile.values import EXACT_TYPE, Relation, figure, unit
 from fanfold_shared.model.counters import EXACT
 
-ROWS_KEPT = 10  # how many rows of a duplicated key are stored, for each side
+ROWS_KEPT = 10  # how many rows of one key are stored, for each side
+_ROWS_A_FETCH = 5000
+_KEYS_A_PASS = 4_000_000  # so many fit in the engine's memory
 
 
-class Found(NamedTuple):
-    kind: Kind
-    key: str
-    left: list[str]
-    right: list[str]
-    columns: list[str]
+class Comparison:
+    """Its steps are `settle_twins`, `fetch_the_rest` and `judge`. Field n is the column fn."""
 
-    def as_stored(self) -> str:
-        key = lines.values_of(self.key)
-        left = [lines.values_of(line)[len(key) :] for line in self.left[:ROWS_KEPT]]
-        right = [lines.values_of(line)[len(key) :] for line in self.right[:ROWS_KEPT]]
-        return json.dumps([key, left, right, len(self.left), len(self.right), self.columns])
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self._engine, self._run, self._plan = engine, engine.run, plan
+        self._names = {field.name: f"f{n}" for n, field in enumerate(plan.fields)}
+        self._all = ", ".join(self._names.values())
+        self._currency = self._names[plan.currency.name] if plan.currency else "NULL::VARCHAR"
+
+    def _canonical(self, fields: Sequence[Field], prefix: str = "") -> list[str]:
+        return [values.canonical(field, prefix + self._names[field.name]) for field in fields]
+
+    def _selected(self, relation: Relation, fields: Sequence[Field] | None = None) -> str:
+        named = zip(self._plan.fields, relation.values, strict=True)
+        return ", ".join(
+            f"{value} AS {self._names[field.name]}"
+            for field, value in named
+            if fields is None or field in fields
+        )
+
+    def settle_twins(self, relations: Sequence[Relation]) -> list[Tally]:
+        """Find the keys that need a closer look. Returns each side's tally."""
+        plan = self._plan
+        judged = [*plan.key, *plan.compared]
+        row, key = self._canonical(judged), ", ".join(self._canonical(plan.key))
+        totalled = [*plan.amounts, *([plan.currency] if plan.currency and plan.amounts else [])]
+        kept = "".join(f", {self._names[field.name]}" for field in totalled)
+        # DuckDB's own hash is too weak on long text to vouch for a row. It is there to tell apart
+        # rows that join to the same text.
+        joined = ", chr(31), ".join(row)
+        digest = f"xor(md5_number_lower(concat({joined})), hash({', '.join(row)}))"
+        parts = (
+            f"SELECT {each.side}::UTINYINT AS side, hash({key}) AS slot, {digest} AS digest{kept} "
+            f"FROM (SELECT {self._selected(each, [*judged, *totalled])} FROM {each.source})"
+            for each in relations
+        )
+        self._run("SET preserve_insertion_order = false")
+        self._run(f"CREATE OR REPLACE TABLE digests AS {' UNION ALL '.join(parts)}")
+        tallies = [Tally(), Tally()]
+        for side, rows in self._run("SELECT side, count(*) FROM digests GROUP BY side"):
+            tallies[side].rows = rows
+        for (side,), name, currency, amount in self._totals("digests", "side"):
+            tallies[side].add(name, currency, amount)
+        self._run("CREATE OR REPLACE TABLE unsettled (slot UBIGINT)")
+        passes = sum(tally.rows for tally in tallies) // (2 * _KEYS_A_PASS) + 1
+        for number in range(passes):
+            self._run(
+                f"""INSERT INTO unsettled SELECT slot FROM digests WHERE slot % {passes} = {number}
+                GROUP BY slot HAVING count(*) <> 2 OR bit_xor(digest) <> 0
+                    OR bit_xor(side) <> 1"""
+            )
+        self._run("DROP TABLE digests")
+        return tallies
+
+    def _totals(self, table: str, groups: str) -> Iterator[tuple[list[Any], str, str, Decimal]]:
+        """Exact sums: of the digits as integers, apart for each number of decimals."""
+        for field in self._plan.amounts:
+            name, digits = self._names[field.name], "replace(figure, '.', '')"
+            found = self._run(
+                f"""SELECT {groups}, currency,
+                    CASE WHEN contains(figure, '.') THEN strlen(figure) - instr(figure, '.') END,
+                    CASE WHEN strlen(figure) > 28 THEN figure END,
+                    sum(CASE WHEN strlen(figure) <= 18 THEN try_cast({digits} AS BIGINT) END),
+                    sum(CASE WHEN strlen(figure) BETWEEN 19 AND 28 THEN {digits}::HUGEINT END),
+                    count(*)
+                FROM (SELECT {groups},
+                    CASE WHEN contains({name}, ' ') THEN {figure(name)} ELSE {name} END AS figure,
+                    CASE WHEN {self._currency} IS NOT NULL THEN {self._currency}
+                        WHEN contains({name}, ' ') THEN {unit(name)} ELSE '' END AS currency
+                    FROM {table} WHERE {name} IS NOT NULL)
+                GROUP BY ALL"""
+            )
+            for *group, currency, decimals, longest, short, long, count in found:
+                total = EXACT.scaleb(Decimal((short or 0) + (long or 0)), -(decimals or 0))
+                total = EXACT.multiply(Decimal(longest), count) if longest else total
+                yield group, field.name, currency, total
+
+    def fetch_the_rest(
+        self, relations: Sequence[Relation], carried: Path, is_reread: Sequence[bool]
+    ) -> None:
+        """`carried` is CSV of a side, a time and each field, for rows that earlier runs left.
+
+        A side that `is_reread` has the same table and filter as then, so may still hold them.
+        """
+        plan = self._plan
+        places = "".join(f", c{n + 2} AS {name}" for n, name in enumerate(self._names.values()))
+        self._run(
+            f"""CREATE OR REPLACE TABLE carried AS
+                SELECT c0::UTINYINT AS side, c1::DOUBLE AS since{places}
+                FROM {read_csv(carried, len(plan.fields) + 2)};
+            INSERT INTO unsettled SELECT hash({", ".join(self._canonical(plan.key))}) FROM carried;
+            CREATE OR REPLACE TABLE loose AS FROM carried LIMIT 0"""
+        )
+        for each in relations if self._run("FROM unsettled LIMIT 1") else ():
+            key = (
+                let(value, without_zeros) if field.type in ("number", "boolean") else value
+                for field, value in zip(plan.key, each.values, strict=False)
+            )
+            self._run(
+                f"""INSERT INTO loose SELECT {each.side}, NULL, {self._selected(each)} FROM
+                (FROM {each.source} SEMI JOIN unsettled ON hash({", ".join(key)}) = slot)"""
+            )
+        for side in (0, 1):
+            fields = plan.key if plan.grouped[side] else [*plan.key, *plan.compared]
+            ours, theirs = (", ".join(self._canonical(fields, it)) for it in ("c.", "l."))
+            self._run(
+                f"""INSERT INTO loose SELECT c.* FROM carried c ANTI JOIN
+                (FROM loose WHERE side = {side} AND {is_reread[side]}) l ON [{ours}] = [{theirs}]
+                WHERE c.side = {side}"""
+            )
+
+    def judge(self, now: float, first_seen: Path, explained: Path, is_late: bool) -> None:
+        """`first_seen` is CSV of an identity and a time, and `explained` has only the identity.
+
+        A run that `is_late` has no successor to carry rows to, so it reports them.
+        """
+        plan = self._plan
+        key = f"to_json([{', '.join(self._canonical(plan.key))}])::VARCHAR"
+        self._run(f"CREATE VIEW keyed AS SELECT *, {key} AS key FROM loose")
+        self._run(
+            """CREATE TABLE repeated AS
+            SELECT side, key FROM keyed GROUP BY ALL HAVING count(*) > 1"""
+        )
+        currencies = tuple(f"{it}.{self._currency}" if plan.currency else "NULL" for it in "lr")
+        differing = ", ".join(
+            f"""CASE WHEN l.mixed_{name} OR r.mixed_{name} OR NOT
+                {values.are_equal(field, f"l.{name}", f"r.{name}", (currencies[0], currencies[1]))}
+                THEN {literal(field.name)} END"""
+            for field in plan.compared
+            for name in [self._names[field.name]]
+        )
+        repeats = " OR ".join(f"{it}.n > 1" for n, it in enumerate("lr") if not plan.grouped[n])
+        keys = "".join(f", coalesce(l.f{n}, r.f{n}) AS f{n}" for n in range(len(plan.key)))
+        # A day across a change of the clocks has 23 hours.
+        patience = plan.carry_seconds - (3600 if plan.carry_seconds >= 86_400 else 0)
+        self._run(
+            f"""CREATE TABLE found AS WITH paired AS (
+                SELECT coalesce(l.key, r.key) AS key{keys}, least(l.since, r.since) AS since,
+                    list_filter([{differing}]::VARCHAR[], lambda it: it IS NOT NULL) AS differing,
+                    CASE WHEN {repeats or "false"} THEN 'duplicate'
+                        WHEN r.n IS NULL THEN 'only_left' WHEN l.n IS NULL THEN 'only_right'
+                        WHEN len(differing) > 0 THEN 'different'
+                    END AS kind,
+                    md5(concat(coalesce(l.key, r.key), l.print, '/', r.print)) AS identity,
+                    concat('[', coalesce(l.key, r.key), ',', coalesce(l.rows, '[]'), ',',
+                        coalesce(r.rows, '[]'), ',', coalesce(l.n, 0), ',', coalesce(r.n, 0), ',',
+                        CASE WHEN kind = 'different' THEN to_json(differing) ELSE '[]' END,
+                        CASE WHEN coalesce(l.sums, r.sums) IS NOT NULL THEN
+                            concat(',', coalesce(l.sums, 'null'), ',', coalesce(r.sums, 'null'))
+                        END, ']') AS content,
+                    CASE WHEN {plan.carry_seconds} > 0 THEN coalesce(l.whole, r.whole) END AS whole
+                FROM ({self._by_key(0)}) l FULL JOIN ({self._by_key(1)}) r ON l.key = r.key
+            ), aged AS (
+                SELECT paired.* REPLACE (least(since, seen.c1::DOUBLE, {now!r}) AS since)
+                FROM paired LEFT JOIN {read_csv(first_seen, 2)} seen ON seen.c0 = identity
+                WHERE kind IS NOT NULL
+            )
+            SELECT *, CASE WHEN identity IN (FROM {read_csv(explained, 1)}) THEN 'explained'
+                WHEN prefix(kind, 'only') AND {now!r} - since < {patience}
+                    AND NOT {is_late} THEN 'carried'
+                ELSE 'open' END AS state
+            FROM aged"""
+        )
+
+    def _by_key(self, side: int) -> str:
+        """One row for each key of the side. A grouped side's amounts are added up."""
+        plan, names = self._plan, self._names
+        rest = plan.fields[len(plan.key) :]
+        row = _listed([values.shown(field, side, names[field.name]) for field in rest])
+        judged = f"to_json({_listed(self._canonical(plan.compared))})::VARCHAR"
+        own = f"(FROM keyed WHERE side = {side}) own"
+        repeated = f"JOIN (FROM repeated WHERE side = {side}) USING (key)"
+        merged, mixed = [], []
+        for field in plan.fields:
+            name, is_summed = names[field.name], field.is_amount and plan.grouped[side]
+            total = without_zeros(f"sum({figure(name)}::{EXACT_TYPE})::VARCHAR")
+            merged.append(
+                f"{total} || coalesce(' ' || min({unit(name)}), '')"
+                if is_summed
+                else f"min({name})"
+            )
+            varying = [unit(name)] if is_summed else self._canonical([field])
+            if is_summed and plan.currency:
+                varying.append(self._currency)
+            mixed.append(f"min({_listed(varying)}) <> max({_listed(varying)})")
+        is_grouped = plan.grouped[side]
+        return f"""SELECT *, to_json([{self._all}])::VARCHAR AS whole,
+            CASE WHEN n > 1 AND {is_grouped} THEN to_json({row})::VARCHAR END AS sums,
+            CASE WHEN n > 1 AND NOT {is_grouped} THEN prints::VARCHAR ELSE {judged} END AS print
+        FROM (
+            SELECT key, since, 1 AS n, to_json([{row}])::VARCHAR AS rows, 0::HUGEINT AS prints,
+                {self._all}, {", ".join(f"false AS mixed_{name}" for name in names.values())}
+            FROM {own} ANTI {repeated}
+            UNION ALL
+            SELECT key, min(since), count(*),
+                '[' || array_to_string(min(to_json({row})::VARCHAR, {ROWS_KEPT}), ',') || ']',
+                sum(md5_number_lower({judged})), {", ".join([*merged, *mixed])}
+            FROM {own} SEMI {repeated} GROUP BY key
+        )"""
+
+    def counts(self) -> list[tuple[Any, ...]]:
+        """A kind, a state, and how many were found."""
+        return self._run("SELECT kind, state, count(*) FROM found GROUP BY ALL")
+
+    def totals_by_kind(self) -> Iterator[tuple[list[Any], str, str, Decimal]]:
+        """A side and a kind, which is "carried" for those rows, then as for a tally."""
+        kinds = "SELECT key, CASE state WHEN 'carried' THEN state ELSE kind END AS kind FROM found"
+        return self._totals(f"(FROM keyed JOIN ({kinds}) USING (key))", "side, kind")
+
+    def in_key_order(self) -> Iterator[list[tuple[Any, ...]]]:
+        """The kind, content, state, identity and first time of each."""
+        order = "".join(
+            f"try_cast(f{n} AS DOUBLE), try_cast(f{n} AS HUGEINT), " * (field.type == "number")
+            + f"f{n}, "
+            for n, field in enumerate(self._plan.key)
+        )
+        self._run("SET preserve_insertion_order = true")
+        query = f"SELECT kind, content, state, identity, since FROM found ORDER BY {order}kind"
+        return self._engine.stream(query, _ROWS_A_FETCH)
+
+    def unmatched(self) -> Iterator[list[tuple[Any, ...]]]:
+        """What the next run takes over, each as JSON of its side, time, identity and fields."""
+        return self._engine.stream(
+            """SELECT concat('[', (kind = 'only_right')::INTEGER, ',', since, ',"', identity, '",',
+                whole, ']')
+            FROM found WHERE prefix(kind, 'only') AND whole IS NOT NULL""",
+            _ROWS_A_FETCH,
+        )
 
 
-def compare(plan: Plan, left: list[str], right: list[str]) -> Iterator[Found]:
-    repeated: set[str] = set()
-    for side, is_unique in zip((left, right), plan.is_unique, strict=True):
-        if not is_unique and len(counts := Counter(lines.keys_of(side, plan))) < len(side):
-            repeated.update(key for key, count in counts.items() if count > 1)
-    if repeated:  # a duplicate's rows count even if they have twins
-        lefts, rights = _by_key(left, plan), _by_key(right, plan)
-    elif left == right:
-        return
-    else:
-        lefts, rights = (_by_key(side, plan) for side in _without_twins(left, right))
-    for key in sorted(lefts.keys() | rights.keys(), key=lambda key: (len(key), key)):
-        ours, theirs = lefts.get(key, []), rights.get(key, [])
-        if key in repeated:
-            yield Found("duplicate", key, sorted(ours), sorted(theirs), [])
-        elif not (ours and theirs):
-            yield Found("only_left" if ours else "only_right", key, ours, theirs, [])
-        elif ours != theirs and (columns := _differing(plan, ours[0], theirs[0])):
-            yield Found("different", key, ours, theirs, columns)
-
-
-def _without_twins(left: list[str], right: list[str]) -> tuple[set[str], list[str]]:
-    lefts = set(left)
-    rights = list(filterfalse(lefts.__contains__, right))
-    lefts.difference_update(right)
-    return lefts, rights
-
-
-def _by_key(side: Collection[str], plan: Plan) -> dict[str, list[str]]:
-    grouped = defaultdict(list)
-    for key, line in zip(lines.keys_of(side, plan), side, strict=True):
-        grouped[key].append(line)
-    return grouped
-
-
-def _differing(plan: Plan, left: str, right: str) -> list[str]:
-    cells = zip(plan.fields, left.split(lines.BETWEEN), right.split(lines.BETWEEN), strict=True)
-    return [field.name for field, a, b in cells if a != b and not _is_near(field, a, b)]
-
-
-def _is_near(field: Field, left: str, right: str) -> bool:
-    try:
-        if field.type == "number":
-            return EXACT.subtract(Decimal(left), Decimal(right)).copy_abs() <= field.tolerance
-        if field.type in ("date", "timestamp"):
-            gap = abs(datetime.fromisoformat(left) - datetime.fromisoformat(right))
-            return gap // timedelta(microseconds=1) <= field.tolerance.scaleb(6)
-    except (ValueError, ArithmeticError):
-        pass  # NULL, NaN, infinity and the zero date equal only themselves
-    return False
+def _listed(items: Sequence[str]) -> str:
+    return f"[{', '.join(items)}]::VARCHAR[]"

@@ -4,182 +4,352 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from decimal import Decimal
-from itertools import chain, zip_longest
-from typing import Any, Literal, Protocol, get_args
+from itertools import chain, islice, zip_longest
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
-from fanfold.reconcile import plan as plans
-from fanfold.reconcile.plan import Plan
-from fanfold_shared.model.counters import EXACT, Zeroed
+from fanfold.reconcile.plan import SIDES, Plan
+from fanfold.reconcile.results import KINDS as KINDS
+from fanfold.reconcile.results import Kind as Kind
+from fanfold.reconcile.results import Result
+from fanfold.reconcile.results import Total as Total
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.store import reconciling
-from fanfold_shared.store.core import Store
+from fanfold_shared.store.core import Record, Store
+from fanfold_shared.store.reconciling import Verdict
 from fanfold_shared.store.work import control
 
-Kind = Literal["only_left", "only_right", "different", "duplicate"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+State = Literal["open", "explained", "carried"]
+STATES: tuple[State, ...] = get_args(State)
 PAGE_LIMIT = 1000
+NOTE_CHARACTERS = 1000
 Values = dict[str, str | None]  # by column, as text; None is NULL
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
-class _StoredDifference(Protocol):
-    number: int
-    kind: Any
-    content: str
+class Explanation(BaseModel):
+    note: str
+    by: str | None
+    at: datetime
 
 
 class Difference(BaseModel):
     number: int  # its place in the run's order, for `after=`
     kind: Kind
+    state: State
     key: Values
-    left: list[Values]  # no row or one, and of a duplicate the first few
+    left: list[Values]  # no row or one, and of several the first few
     right: list[Values]
     left_rows: int
     right_rows: int
+    left_sum: Values | None  # what several rows of a grouped side add up to
+    right_sum: Values | None
     columns: list[str]  # those that differ, when the kind is `different`
+    first_seen: datetime  # the slot of the first run in a row that had it
+    age_days: int  # at this run's slot
+    explanation: Explanation | None
 
 
 class Page(BaseModel):
     key: list[str]
     compared: list[str]
+    context: list[str] = []
     items: list[Difference]
     next_after: int | None  # None on the last page
+    previous_before: int | None = None  # None on the first page
 
 
-class Total(BaseModel):
-    column: str
-    left: Decimal
-    right: Decimal
-    difference: Decimal  # left less right
-    by_kind: dict[Kind, Decimal]  # how much of it each kind of difference accounts for
+class Summary(Result):
+    """`verdict` is "unknown", and the figures are 0, until all rows have been compared."""
 
-
-class Summary(BaseModel):
-    """The figures so far. `verdict` is "unknown" unless the run succeeded over some rows."""
-
-    verdict: Literal["equal", "different", "unknown"]
+    verdict: Verdict
     left: str
     right: str
     key: list[str]
     compared: list[str]
+    context: list[str]
     left_out: list[str]  # the columns that are not compared
-    left_rows: int
-    right_rows: int
-    counts: dict[Kind, int]
-    differences: int
-    totals: list[Total]
+    tolerances: dict[str, Decimal]  # in seconds for dates and times
+    remarks: list[str]  # the filters, formulas, grouping and carrying that were applied
+    differences: int  # the explained ones too
+    open: int
+    explained: int
+
+    @property
+    def tolerance_in_words(self) -> str:
+        return ", ".join(f"{name} {gap:f}" for name, gap in self.tolerances.items()) or "none"
+
+    def lines(self) -> Iterator[str]:
+        """What was compared, and the totals, for people."""
+        yield f"Left:  {self.left}, {self.left_rows:,} rows"
+        yield f"Right: {self.right}, {self.right_rows:,} rows"
+        yield f"Compared by {', '.join(self.key)}: {', '.join(self.compared) or 'only the key'}"
+        yield f"Not compared: {', '.join(self.left_out) or 'nothing'}"
+        yield f"Tolerance: {self.tolerance_in_words}"
+        yield from self.remarks
+        yield from (f"Footer left out of {line}" for line in self.footers)
+        for total in self.totals:
+            yield (
+                f"Total {total.column}{f' in {total.currency}' if total.currency else ''}: "
+                f"{total.left:,f} left, {total.right:,f} right, {total.difference:,f} apart"
+            )
+
+    def conclusion(self) -> str:
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in self.counts.items() if count)
+        parts = [f"Differences: {counts}"] if counts else []
+        parts += [f"{self.explained:,} explained"] if self.explained else []
+        parts += [f"{self.carried:,} carried forward"] if self.carried else []
+        return "; ".join(parts) or ("Equal" if self.verdict == "equal" else "Nothing was compared")
 
 
 def summary(store: Store, run_id: int) -> Summary | None:
-    """None for a run of another kind of job, and for one that has not read its sides yet."""
-    if (plan := plans.load(store, run_id)) is None:
+    """None for a run of another kind of job, and for one that has not inspected its sides yet."""
+    if (stored := reconciling.read(store, run_id)) is None:
         return None
-    # The state is read first, so that a final state comes with final counters.
-    has_succeeded = control.find(store, run_id).state == "succeeded"
-    counters = Zeroed(control.totals_of(store, run_id).counters)
-    counts = {kind: int(counters[kind]) for kind in KINDS}
-    found = sum(counts.values())
-    is_known = has_succeeded and (found or (counters["left_rows"] and counters["right_rows"]))
+    plan = Plan.model_validate_json(stored.plan)
+    result = Result.model_validate_json(stored.result or "{}")
+    explained = stored.explained or 0
+    # A row that is explained while it is carried becomes an explained difference.
+    result.carried = stored.carried or 0
     return Summary(
-        verdict=("different" if found else "equal") if is_known else "unknown",
+        **dict(result),
+        verdict=reconciling.verdict_of(stored),
         left=plan.labels[0],
         right=plan.labels[1],
         key=[field.name for field in plan.key],
         compared=[field.name for field in plan.compared],
+        context=[field.name for field in plan.context],
         left_out=plan.left_out,
-        left_rows=int(counters["left_rows"]),
-        right_rows=int(counters["right_rows"]),
-        counts=counts,
-        differences=found,
-        totals=[_total(field.name, counters) for field in plan.amounts.values()],
+        tolerances={field.name: field.tolerance for field in plan.compared if field.tolerance},
+        remarks=list(_remarks(plan)),
+        differences=(stored.open or 0) + explained,
+        open=stored.open or 0,
+        explained=explained,
     )
 
 
+def _remarks(plan: Plan) -> Iterator[str]:
+    for place, side in enumerate(SIDES):
+        if where := plan.filters[place]:
+            yield f"Only {side} rows where {where:.500}"
+        for field in plan.compared:
+            if field.column(place).terms:
+                yield f"On the {side}, {field.name} is {field.column(place).name}"
+        if plan.grouped[place]:
+            yield f"On the {side}, the rows of one key are added up"
+    for field in plan.compared:
+        if field.precision is not None:
+            yield f"{field.name} is compared to {field.precision} decimals of a second"
+    if plan.carry_seconds:
+        yield f"Rows with no partner are carried forward for {plan.carry_seconds / 86_400:.3g} d"
+
+
 def page(
-    store: Store, run_id: int, kind: str | None = None, after: int | None = None, limit: int = 100
+    store: Store,
+    run_id: int,
+    kind: str | None = None,
+    after: int | None = None,
+    limit: int = 100,
+    *,
+    state: str | None = None,
+    search: str | None = None,
+    before: int | None = None,
 ) -> Page:
-    """The differences past the one numbered `after`. It is empty for other jobs' runs."""
-    if kind is not None and kind not in KINDS:
-        raise unknown("kind of difference", kind, KINDS)
+    """The differences past the one numbered `after`, or up to `before`, in the order of their keys.
+
+    `search` looks in keys and values. Rows that are carried forward are listed only if `state` asks
+    for them. The page is empty for a run that has not compared all its rows.
+    """
     if not 1 <= limit <= PAGE_LIMIT:
         raise UsageError(f"A page holds 1 to {PAGE_LIMIT:,} differences, not {limit}.")
-    if after is not None and not 0 <= after < 2**63:
-        raise UsageError(f"after takes the number of a difference, not {after}.")
-    if (plan := plans.load(store, run_id)) is None:
+    for number in (after, before):
+        if number is not None and not 0 <= number < 2**63:
+            raise UsageError(f"after and before take the number of a difference, not {number}.")
+    filters = _filters(kind, state, search)
+    if (stored := reconciling.read(store, run_id)) is None:
         return Page(key=[], compared=[], items=[], next_after=None)
-    key, compared = [each.name for each in plan.key], [each.name for each in plan.compared]
+    plan, is_backward = Plan.model_validate_json(stored.plan), before is not None
+    start = before if is_backward else after
+    found = (
+        _matching(store, run_id, filters, start, is_backward, limit + 1) if stored.result else ()
+    )
+    rows = list(islice(found, limit + 1))
+    has_more, rows = len(rows) > limit, sorted(rows[:limit], key=lambda row: row.number)
+    has_next, has_previous = (True, has_more) if is_backward else (has_more, after is not None)
+    return Page(
+        key=[field.name for field in plan.key],
+        compared=[field.name for field in plan.compared],
+        context=[field.name for field in plan.context],
+        items=_differences(store, run_id, plan, rows),
+        next_after=rows[-1].number if rows and has_next else None,
+        previous_before=rows[0].number if rows and has_previous else None,
+    )
 
-    def difference(row: _StoredDifference) -> Difference:
-        key_values, left, right, left_rows, right_rows, columns = json.loads(row.content)
+
+def _filters(kind: str | None, state: str | None, search: str | None) -> reconciling.Filters:
+    if kind is not None and kind not in KINDS:
+        raise unknown("kind of difference", kind, KINDS)
+    if state is not None and state not in STATES:
+        raise unknown("state of a difference", state, STATES)
+    return reconciling.Filters(kind, [state] if state else STATES[:2], (search or "").strip())
+
+
+def _matching(
+    store: Store,
+    run_id: int,
+    filters: reconciling.Filters,
+    start: int | None = None,
+    is_backward: bool = False,
+    size: int = PAGE_LIMIT,
+) -> Iterator[Record]:
+    sought, size = filters.search.casefold(), PAGE_LIMIT if filters.search else size
+
+    def has_it(row: Record) -> bool:
+        key, left, right, *_ = json.loads(row.content)
+        return any(sought in (value or "").casefold() for value in chain(key, *left, *right))
+
+    while rows := reconciling.read_differences(store, run_id, filters, start, is_backward, size):
+        yield from filter(has_it, rows) if sought else rows
+        start = rows[-1].number
+
+
+def _differences(store: Store, run_id: int, plan: Plan, rows: list[Record]) -> list[Difference]:
+    key, slot = [field.name for field in plan.key], control.find(store, run_id).scheduled_for
+    notes = reconciling.explanations_of(store, run_id, rows)
+
+    def values(row: list[str | None] | None, side: int) -> Values | None:
+        named = zip(plan.fields[len(key) :], row or (), strict=False)
+        return row and {field.name: value for field, value in named if field.columns[side]}  # type: ignore[return-value]
+
+    def difference(row: Record) -> Difference:
+        key_values, left, right, left_rows, right_rows, columns, *sums = json.loads(row.content)
+        left_sum, right_sum = sums or (None, None)
+        first_seen, note = _first_seen(row, slot), notes.get(row.identity)
         return Difference(
             number=row.number,
             kind=row.kind,
+            state=row.state,
             key=dict(zip(key, key_values, strict=True)),
-            left=[dict(zip(compared, values, strict=True)) for values in left],
-            right=[dict(zip(compared, values, strict=True)) for values in right],
+            left=[values(each, 0) or {} for each in left],
+            right=[values(each, 1) or {} for each in right],
             left_rows=left_rows,
             right_rows=right_rows,
+            left_sum=values(left_sum, 0),
+            right_sum=values(right_sum, 1),
             columns=columns,
+            first_seen=first_seen,
+            age_days=_age_days(first_seen, slot),
+            explanation=_explanation(note) if note else None,
         )
 
-    rows = reconciling.read_differences(store, run_id, kind, after, limit + 1)
-    items = [difference(row) for row in rows[:limit]]
-    next_after = items[-1].number if len(rows) > limit else None
-    return Page(key=key, compared=compared, items=items, next_after=next_after)
+    return list(map(difference, rows))
 
 
-def csv_lines(store: Store, run_id: int) -> Iterator[str]:
-    """A header, then a line for each difference, or for each kept row of a duplicate."""
-    if (plan := plans.load(store, run_id)) is None:
+def _explanation(row: Record) -> Explanation:
+    at = datetime.fromtimestamp(row.created_at, UTC)
+    return Explanation(note=row.note, by=row.explained_by, at=at)
+
+
+def _first_seen(row: Record, slot: datetime) -> datetime:
+    return datetime.fromtimestamp(row.since, UTC) if row.since else slot
+
+
+def _age_days(first_seen: datetime, slot: datetime) -> int:
+    return int((slot - first_seen).total_seconds() + 3600) // 86_400  # a day can have 23 hours
+
+
+def explain(store: Store, run_id: int, number: int, note: str, by: str | None = None) -> Difference:
+    """Mark a difference as explained, here and in later runs, for as long as its values stay."""
+    if not 0 < len(note := note.strip()) <= NOTE_CHARACTERS:
+        raise UsageError(f"Say why in a note of 1 to {NOTE_CHARACTERS:,} characters.")
+    return _mark(store, run_id, number, note, by)
+
+
+def reopen(store: Store, run_id: int, number: int) -> Difference:
+    """Take back an explanation."""
+    return _mark(store, run_id, number, None, None)
+
+
+def _mark(store: Store, run_id: int, number: int, note: str | None, by: str | None) -> Difference:
+    plan = _finished_plan(store, run_id)
+    row = reconciling.mark(store, run_id, number, note, by) if 0 <= number < 2**63 else None
+    if row is None:
+        raise UsageError(f"Run {run_id} has no difference numbered {number}.")
+    return _differences(store, run_id, plan, [row])[0]
+
+
+def number_of(store: Store, run_id: int, key: list[str]) -> int:
+    """The number of the difference that has these values in its key. NULL is given as ""."""
+    _finished_plan(store, run_id)
+    for row in _matching(store, run_id, reconciling.Filters(None, STATES, max(key, key=len))):
+        if [value or "" for value in json.loads(row.content)[0]] == key:
+            return int(row.number)
+    raise UsageError(f"Run {run_id} has no difference with the key {', '.join(key)!r}.")
+
+
+def _finished_plan(store: Store, run_id: int) -> Plan:
+    if (stored := reconciling.read(store, run_id)) is None:
         raise UsageError(f"Run {run_id} has not compared anything.")
-    return _as_csv(_export(store, run_id, plan))
+    if stored.result is None:
+        raise UsageError(f"Run {run_id} has not compared all its rows. Let it finish, or retry it.")
+    if control.find(store, run_id).pruned_at:
+        raise UsageError(f"Run {run_id} is too old, and its differences have been deleted.")
+    return Plan.model_validate_json(stored.plan)
 
 
-def _total(name: str, counters: Zeroed) -> Total:
-    left, right = Decimal(counters[f"left.{name}"]), Decimal(counters[f"right.{name}"])
-    by_kind = {kind: Decimal(counters[f"{kind}.{name}"]) for kind in KINDS}
-    difference = EXACT.subtract(left, right)
-    return Total(column=name, left=left, right=right, difference=difference, by_kind=by_kind)
+def csv_lines(
+    store: Store,
+    run_id: int,
+    kind: str | None = None,
+    *,
+    state: str | None = None,
+    search: str | None = None,
+) -> Iterator[str]:
+    """A header, then a line for each difference, or for each kept row of a key that has several."""
+    plan, filters = _finished_plan(store, run_id), _filters(kind, state, search)
+    return _as_csv(_export(store, run_id, plan, _matching(store, run_id, filters)))
 
 
-def _export(store: Store, run_id: int, plan: Plan) -> Iterator[list[str | None]]:
-    compared = [field.name for field in plan.compared]
-    paired = [f"{side}_{name}" for name in compared for side in ("left", "right")]
+def _export(
+    store: Store, run_id: int, plan: Plan, found: Iterator[Record]
+) -> Iterator[list[str | None]]:
+    rest, slot = plan.fields[len(plan.key) :], control.find(store, run_id).scheduled_for
+    places = [(side, n) for n, field in enumerate(rest) for side in (0, 1) if field.columns[side]]
     yield [
         "kind",
         *(field.name for field in plan.key),
-        *paired,
-        "left_rows",
-        "right_rows",
-        "differ",
+        *(f"{SIDES[side]}_{rest[n].name}" for side, n in places),
+        *("left_rows", "right_rows", "differ", "state", "age_days", "note"),
     ]
-    no_row, after = [None] * len(compared), None
-    while rows := reconciling.read_differences(store, run_id, None, after, PAGE_LIMIT):
-        for _, number, kind, content in rows:
-            key, left, right, left_rows, right_rows, columns = json.loads(content)
-            notes = [str(left_rows), str(right_rows), ", ".join(columns)]
+    no_row = [None] * len(rest)
+    while rows := list(islice(found, PAGE_LIMIT)):
+        notes: Mapping[str, Any] = reconciling.explanations_of(store, run_id, rows)
+        for row in rows:
+            _, kind, content, state, identity, _ = row
+            key, left, right, left_rows, right_rows, columns, *_ = json.loads(content)
+            age = _age_days(_first_seen(row, slot), slot)
+            note = notes[identity].note if identity in notes else None
+            tail = [str(left_rows), str(right_rows), ", ".join(columns), state, str(age), note]
             for sides in zip_longest(left, right, fillvalue=no_row):
-                yield [kind, *key, *chain.from_iterable(zip(*sides, strict=True)), *notes]
-            after = number
+                yield [kind, *key, *[sides[side][n] for side, n in places], *tail]
 
 
 def _as_csv(rows: Iterable[list[str | None]]) -> Iterator[str]:
     line = io.StringIO()
     writer = csv.writer(line)
     for row in rows:
-        writer.writerow(map(_defused, row))
+        writer.writerow([_defused(it) if it and not it[0].isalnum() else it for it in row])
         yield line.getvalue()
         line.seek(0)
         line.truncate()
 
 
-def _defused(cell: str | None) -> str | None:
+def _defused(cell: str) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    is_formula = cell and _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell)
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell

@@ -1,61 +1,62 @@
-"""Compares two servers' tables in place, in ranges of a key that both put in the same order."""
+"""Compares two servers' tables in place, in ranges of a key that both put in the same order.
+
+Only rows that have no identical twin on the other side are passed on.
+"""
 
 import re
+from collections.abc import Iterable
 from datetime import date
-from decimal import Decimal
+from itertools import filterfalse
 from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy import func
 
-from fanfold.reconcile import buckets, lines, sql_lines
-from fanfold.reconcile.buckets import Piece
-from fanfold.reconcile.plan import Field, Plan
+from fanfold.reconcile import sql_lines
+from fanfold.reconcile.plan import Field, Plan, Tally
 from fanfold.reconcile.sql_lines import Expression
-from fanfold.reconcile.tables import BLOCK_BYTES, TableReader
+from fanfold.reconcile.tables import BLOCK_BYTES, TableReader, as_block
 
 RANGE_ROWS = 20_000
 # The cuts come from one side, so a range may hold far more rows on the other. Beyond this many, the
 # rows are streamed instead of fetched as one value.
 MOST_ROWS = 50_000
 _SAMPLE_ROWS = 200
+_BETWEEN = "\x1e"
 _ORDINARY_DATE = re.compile(r"(?!0000)\d{4}-(?!00)\d\d-(?!00)\d\d")
 
 
 class Block(NamedTuple):
     """One side of a range."""
 
-    rows: int
-    totals: list[Decimal]
+    tally: Tally
     text: str | None  # its lines or their checksum; None if they are too many for one value
 
 
 def lay_out(plan: Plan, tables: list[TableReader]) -> bool:
     """Add ranges to the plan, if the tables allow them."""
-    if not all(each.is_written_by_server(field, plan) for each in tables for field in plan.fields):
-        return False
     indexes = [table.indexes() for table in tables]
+    left, right = (
+        any(is_unique and {*names} <= _never_null(plan, side) for names, is_unique in found)
+        for side, found in enumerate(indexes)
+    )
+    plan.is_unique = left, right
     for place, field in enumerate(plan.key):
         is_indexed = all(
-            any(names[0] == column.name for names, _ in found)
-            for column, found in zip(field.columns, indexes, strict=True)
+            any(names[0] == field.column(side).name for names, _ in found)
+            for side, found in enumerate(indexes)
         )
         if is_indexed and _sorts_alike(field, tables):
             plan.cut_by = place
             # Find the cuts on PostgreSQL if a side is there, since its OFFSET is faster.
             plan.cuts = _cuts(plan, max(tables, key=lambda table: table.database.is_postgres))
-            left, right = (
-                any(is_unique and {*names} <= _never_null(plan, side) for names, is_unique in found)
-                for side, found in enumerate(indexes)
-            )
-            plan.is_unique = left, right
             return True
     return False
 
 
 def _sorts_alike(field: Field, tables: list[TableReader]) -> bool:
-    holds = {column.holds for column in field.columns}
+    holds = {column.holds for column in field.columns if column}
     if holds == {"uuid"}:  # MariaDB sorts them by their last part first
         return all(table.database.is_postgres for table in tables)
     return holds in ({"integer"}, {"date"})
@@ -63,13 +64,13 @@ def _sorts_alike(field: Field, tables: list[TableReader]) -> bool:
 
 def _never_null(plan: Plan, side: int) -> set[str | None]:
     """The key's NOT NULL columns. A unique index rules out duplicates only in those."""
-    return {each.columns[side].name for each in plan.key if not each.columns[side].is_nullable}
+    return {each.column(side).name for each in plan.key if not each.column(side).is_nullable}
 
 
 def _cuts(plan: Plan, table: TableReader) -> list[int | str]:
     field = plan.fields[plan.cut_by or 0]
-    key = sql_lines.value_of(field.columns[table.place])
-    is_integer = field.columns[0].holds == "integer"
+    key = sql_lines.value_of(field.column(table.place))
+    is_integer = field.column(0).holds == "integer"
     cuts: list[int | str] = []
     with table.connect() as connection:
         sample = connection.scalars(table.select(table.line(plan)).limit(_SAMPLE_ROWS)).all()
@@ -81,7 +82,7 @@ def _cuts(plan: Plan, table: TableReader) -> list[int | str]:
             found = next_key.limit(1).subquery().c.k
             cut = connection.scalar(sa.select(found + 0 if is_integer else sa.cast(found, sa.Text)))
             if cut is None or (
-                field.columns[0].holds == "date" and not _ORDINARY_DATE.fullmatch(cut)
+                field.column(0).holds == "date" and not _ORDINARY_DATE.fullmatch(cut)
             ):
                 return cuts
             cuts.append(int(cut) if is_integer else cut)
@@ -89,9 +90,9 @@ def _cuts(plan: Plan, table: TableReader) -> list[int | str]:
 
 def _bound(field: Field, cut: Any) -> Expression:
     # BIGINT, since the cut may not fit the other side's type
-    if field.columns[0].holds == "integer":
+    if field.column(0).holds == "integer":
         return sa.literal(cut, sa.BigInteger)
-    return sa.literal(date.fromisoformat(cut) if field.columns[0].holds == "date" else UUID(cut))
+    return sa.literal(date.fromisoformat(cut) if field.column(0).holds == "date" else UUID(cut))
 
 
 def _sum(amount: Expression) -> Expression:
@@ -109,7 +110,8 @@ class Ranges:
         self._parts = [(table.line(plan), table.amounts(plan)) for table in tables]
         self._unequal_lately = 0.0
 
-    def read(self, number: int) -> Piece:
+    def read(self, number: int) -> list[tuple[Tally, Iterable[bytes]]]:
+        """For each side, the tally of all its rows, and the CSV of those that may differ."""
         # Compare checksums first, unless recent ranges differed, since then the lines must be
         # fetched anyway. It also takes a unique index, or equal sides could hide the same
         # duplicate.
@@ -117,25 +119,34 @@ class Ranges:
             left, right = (self._block(table, number, True) for table in self._tables)
             if left.text is not None and left == right:
                 self._note(is_equal=True)
-                return Piece([left.rows] * 2, [left.totals] * 2, [[], []])
+                return [(left.tally, ()), (right.tally, ())]
         blocks = [self._block(table, number, False) for table in self._tables]
         self._note(is_equal=blocks[0] == blocks[1])
-        if any(block.text is None for block in blocks):
-            return buckets.counted(
-                self._plan,
-                [table.chunks(self._plan, *self._within(table, number)) for table in self._tables],
-            )
-        return Piece(
-            [block.rows for block in blocks],
-            [block.totals for block in blocks],
-            [[(block.text or "").split(lines.END)] if block.rows else [] for block in blocks],
-        )
+        lines = [block.text.split(_BETWEEN) if block.text else [] for block in blocks]
+        # A block may be too long for one value, or a value may hold the separator.
+        if any(len(own) != block.tally.rows for own, block in zip(lines, blocks, strict=True)):
+            return [
+                (block.tally, table.blocks(self._plan, *self._within(table, number)))
+                for block, table in zip(blocks, self._tables, strict=True)
+            ]
+        return [
+            (block.tally, [as_block(own)] if own else [])
+            for block, own in zip(blocks, self._without_twins(*lines), strict=True)
+        ]
+
+    def _without_twins(self, left: list[str], right: list[str]) -> list[list[str]]:
+        if not all(self._plan.is_unique):  # a duplicate's rows count even if they have twins
+            return [left, right]
+        lefts = set(left)
+        rights = list(filterfalse(lefts.__contains__, right))
+        lefts.difference_update(right)
+        return [list(lefts), rights]
 
     def _note(self, is_equal: bool) -> None:
         self._unequal_lately = (self._unequal_lately + (not is_equal)) / 2
 
     def _within(self, table: TableReader, number: int) -> list[Expression]:
-        cuts, column = self._plan.cuts, self._field.columns[table.place]
+        cuts, column = self._plan.cuts, self._field.column(table.place)
         key = sql_lines.value_of(column)
         if number > len(cuts):
             # In a NOT NULL column, MySQL's IS NULL would match the zero date.
@@ -146,29 +157,36 @@ class Ranges:
         return after + upto or whole
 
     def _block(self, table: TableReader, number: int, as_checksum: bool) -> Block:
-        is_postgres = table.database.is_postgres
+        is_postgres, plan = table.database.is_postgres, self._plan
         line, amounts = self._parts[table.place]
-        within = self._within(table, number)
+        currency, within = table.currency(plan), self._within(table, number)
+        by_currency = table.select(currency, func.count(), *map(_sum, amounts)).where(*within)
+        query = table.select().where(*within)
         if is_postgres:
-            key = sql_lines.value_of(self._field.columns[table.place])
-            labelled = (each.label(f"fanfold_{n}") for n, each in enumerate([line, *amounts]))
-            rows = table.select(*labelled).where(*within).order_by(key).limit(MOST_ROWS + 1)
-            columns: list[Expression] = list(rows.subquery().c)
-            line, *amounts = columns
-            text: Expression = func.aggregate_strings(line, lines.END)
-            if as_checksum:
-                utf8 = func.convert_to(text, sa.literal_column("'UTF8'"))
-                text = func.encode(func.sha256(utf8), sa.literal_column("'hex'"))
-            else:
-                text = sa.case((func.octet_length(text) <= BLOCK_BYTES, text))
-            query = sa.select(func.count(), text, *map(_sum, amounts))
-        else:
-            text = func.aggregate_strings(line, lines.END)
+            key = sql_lines.value_of(self._field.column(table.place))
+            named = (it.label(f"fanfold_{n}") for n, it in enumerate([line, currency, *amounts]))
+            rows = query.add_columns(*named).order_by(key).limit(MOST_ROWS + 1).subquery()
+            columns: list[Expression] = list(rows.c)
+            query, (line, currency, *amounts) = sa.select().select_from(rows), columns
+        text: Expression = func.aggregate_strings(line, _BETWEEN)
+        if not is_postgres:
             text = func.sha2(text, 256) if as_checksum else text
-            query = table.select(func.count(), text, *map(_sum, amounts)).where(*within)
+        elif as_checksum:
+            utf8 = func.convert_to(text, sa.literal_column("'UTF8'"))
+            text = func.encode(func.sha256(utf8), sa.literal_column("'hex'"))
+        else:
+            text = sa.case((func.octet_length(text) <= BLOCK_BYTES, text))
+        named_or_not = func.coalesce(currency, sa.literal_column("''"))
+        query = query.add_columns(
+            text, func.max(named_or_not), func.min(named_or_not), func.count(), *map(_sum, amounts)
+        )
         with table.connect() as connection:
-            count, found, *totals = connection.execute(query).one()
+            found, last, *totals = connection.execute(query).one()
+            first, count = totals[:2]
             # MySQL cuts a long GROUP_CONCAT short, with nothing but a warning.
             was_cut = not is_postgres and connection.scalar(sa.text("SELECT @@warning_count"))
+            groups: Iterable[Any] = [totals]
+            if first != last or count > MOST_ROWS:
+                groups = connection.execute(by_currency.group_by(sa.literal_column("1"))).all()
         found = None if was_cut or count > MOST_ROWS else found if count else ""
-        return Block(count, [Decimal(total or 0) for total in totals], found)
+        return Block(Tally.of(plan, groups), found)

@@ -1,5 +1,10 @@
-"""A row's line in SQL, for PostgreSQL, MariaDB and MySQL, and what their columns hold."""
+"""A row as a line of CSV, written by its database, and what each database's columns hold.
 
+NULL is an empty cell, and text is always in quotes.
+"""
+
+from collections.abc import Container
+from functools import reduce
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,8 +15,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.expression import FunctionElement
 
-from fanfold.reconcile import lines
-from fanfold.reconcile.plan import Column, Field, Held
+from fanfold.reconcile.plan import Column, Held
 
 Expression = sa.ColumnElement[Any]
 
@@ -24,6 +28,7 @@ _HOLDINGS: list[tuple[Any, Held]] = [
     (sa.Date, "date"),
     (sa.Time, "time"),
     (sa.Uuid, "uuid"),
+    (sa.JSON, "json"),
     ((sa.LargeBinary, sa.BINARY, sa.VARBINARY), "binary"),
     ((mysql.TINYBLOB, mysql.MEDIUMBLOB, mysql.LONGBLOB), "binary"),
 ]
@@ -33,10 +38,15 @@ def column_of(reflected: ReflectedColumn, dialect: str) -> Column:
     declared = getattr(reflected["type"], "data_type", reflected["type"])  # a domain's own type
     holds: Held = next((held for kind, held in _HOLDINGS if isinstance(declared, kind)), "text")
     column = Column(name=reflected["name"], holds=holds, is_nullable=reflected["nullable"])
-    if dialect == "sqlite":  # SQLite ignores a declared precision
-        column.holds = "untyped" if isinstance(declared, sa.types.NullType) else holds
-    elif holds == "decimal":
+    column.is_checked = dialect != "sqlite"
+    if holds in ("decimal", "float"):
         column.digits = getattr(declared, "scale", None)
+        is_single = isinstance(declared, sa.REAL if dialect == "postgresql" else mysql.FLOAT)
+        column.is_single = is_single and column.digits is None
+        if dialect == "sqlite":  # which keeps a DECIMAL as a double
+            column.holds = "float"
+    elif dialect == "sqlite":  # which ignores a declared precision
+        column.holds = "untyped" if isinstance(declared, sa.types.NullType) else holds
     elif holds in ("timestamp", "time") and dialect == "postgresql":
         column.digits = getattr(declared, "precision", None)
         column.is_zoned = getattr(declared, "timezone", False)
@@ -46,20 +56,34 @@ def column_of(reflected: ReflectedColumn, dialect: str) -> Column:
     return column
 
 
-def line(fields: list[Field], side: int, is_postgres: bool) -> Expression:
-    """The SQL expression for a row's line. The session's time zone must be UTC."""
+def line(columns: list[Column], dialect: str, keeps_zeros: Container[str] = ()) -> Expression:
+    """The SQL expression for a row's line. The session's time zone must be UTC.
+
+    Decimals lose their trailing zeros, so that equal rows of two tables give equal lines, but for
+    those that are named in `keeps_zeros`.
+    """
+    if dialect == "sqlite":
+        cells: list[Expression] = [
+            func.coalesce(_sqlite_cell(column), _text("")) for column in columns
+        ]
+        return reduce(lambda start, cell: start.concat(_text(",")).concat(cell), cells)
+    write = _postgres_cell if dialect == "postgresql" else _mysql_cell
     parts: list[Expression] = []
-    for field in fields:
-        column = field.columns[side]
-        # Trailing zeros can stay where both sides write as many.
-        keeps_zeros = column.digits is not None and all(
-            (each.holds, each.digits) == ("decimal", column.digits) for each in field.columns
-        )
-        cell = (_postgres_cell if is_postgres else _mysql_cell)(column, keeps_zeros)
-        if column.is_nullable:
-            cell = func.coalesce(sa.cast(cell, sa.Text) if is_postgres else cell, _text(lines.NULL))
-        parts.append(cell)
-    return func.concat_ws(_text(lines.BETWEEN), *parts)
+    for column in columns:
+        cell = write(column, column.name in keeps_zeros)
+        if column.is_nullable and dialect != "postgresql":  # whose concat() skips NULL
+            cell = func.coalesce(cell, _text(""))
+        parts += [_text(","), cell]
+    # A function takes at most 100 arguments.
+    joined = [func.concat(*parts[at : at + 98]) for at in range(1, len(parts), 98)]
+    return joined[0] if len(joined) == 1 else func.concat(*joined)
+
+
+def exact_text(column: Column, is_postgres: bool) -> Expression:
+    """The column as text that compares by its characters, whatever its collation."""
+    if is_postgres:
+        return sa.cast(value_of(column), sa.Text).collate("C")
+    return sa.cast(value_of(column), mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
 
 
 def amount(column: Column, is_postgres: bool) -> Expression:
@@ -79,16 +103,14 @@ def _postgres_cell(column: Column, keeps_zeros: bool) -> Expression:
     match column.holds:
         case "decimal" if not keeps_zeros:
             return func.trim_scale(sa.cast(value, sa.Numeric))
-        case "float":
-            return sa.cast(value, sa.Double)
         case "boolean":
             return sa.cast(value, sa.Integer)
         case "timestamp":
             return sa.cast(value, sa.DateTime)
         case "binary":
             return func.encode(value, _text("hex"))
-        case "text":  # replace() refuses a nondeterministic collation
-            return _escaped(sa.cast(value, sa.Text).collate("C"))
+        case "text" | "json":  # replace() refuses a nondeterministic collation
+            return _in_quotes(exact_text(column, True))
     return value
 
 
@@ -100,15 +122,28 @@ def _mysql_cell(column: Column, keeps_zeros: bool) -> Expression:
             return plus_zero
         case "decimal":
             return _without_zeros(plus_zero) if column.digits and not keeps_zeros else plus_zero
-        case "float":  # a FLOAT's own text has only six digits
+        case "float" if column.digits is None:  # a FLOAT's own text has only six digits
             return value.op("+")(sa.literal_column("0e0"))
         case "timestamp" | "time" if column.digits:
             return _without_zeros(value)
         case "binary":
             return func.lower(func.hex(value))
-        case "text" | "uuid":
-            return _escaped(sa.cast(value, mysql.CHAR(charset="utf8mb4")))
+        case "text" | "json":
+            text = sa.cast(value, mysql.CHAR(charset="utf8mb4"))
+            return func.concat(_text('"'), func.replace(text, _text('"'), _text('""')), _text('"'))
+        case "float" | "uuid":
+            return sa.cast(value, mysql.CHAR(charset="utf8mb4"))
     return value
+
+
+def _sqlite_cell(column: Column) -> Expression:
+    """Any column may hold any type. quote() writes a double with all its digits."""
+    value = value_of(column)
+    return sa.case(
+        {"real": func.quote(value), "integer": value, "blob": func.lower(func.hex(value))},
+        value=func.typeof(value),
+        else_=_in_quotes(value),
+    )
 
 
 def value_of(column: Column) -> Expression:
@@ -119,10 +154,8 @@ def _text(constant: str) -> Expression:
     return sa.literal_column(f"'{constant}'")
 
 
-def _escaped(text: Expression) -> Expression:
-    for character, escape in lines.ESCAPES:
-        text = func.replace(text, _text(character), _text(escape))
-    return text
+def _in_quotes(text: Expression) -> Expression:
+    return _text('"').concat(func.replace(text, _text('"'), _text('""'))).concat(_text('"'))
 
 
 class _without_zeros(FunctionElement[str]):

@@ -2,18 +2,20 @@
 
 import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.sql import visitors
 
-from fanfold.reconcile import lines, sql_lines
+from fanfold.files.kinds import NotReady
+from fanfold.reconcile import sql_lines
 from fanfold.reconcile.plan import Column, Field, Plan
-from fanfold.reconcile.sides import NotReady, Side
+from fanfold.reconcile.sides import Side
 from fanfold.reconcile.sql_lines import Expression
 from fanfold_shared.db.database import Database
 from fanfold_shared.db.datetimes import bind_instants, is_aware
@@ -22,6 +24,8 @@ from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.sources.sql import selects
 
 BLOCK_BYTES = 4 * 2**20  # the most text that a server joins into one value
+_FIRST_ROWS, _MOST_ROWS = 10, 20_000  # of one fetch
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 300, 4000
 
 # The first three fix how values are written as text. JIT and parallel workers are turned off
 # because starting them takes longer than reading a range.
@@ -40,10 +44,13 @@ _WRITTEN_AS = {
     "date": ("date",),
     "timestamp": ("timestamp",),
     "uuid": ("uuid",),
+    "boolean": ("boolean", "integer"),
 }
 
 
 class TableReader:
+    date_format = None
+
     def __init__(self, side: Side, place: int, database: Database, ctx: Any) -> None:
         self.side, self.place, self.database = side, place, database
         table = getattr(side.table, "__table__", side.table)
@@ -55,10 +62,22 @@ class TableReader:
         where = selects.condition(side.where(ctx) if callable(side.where) else side.where)
         self._where = [] if where is None else [self._in_own_zone(where)]
 
+    @property
+    def filter(self) -> str | None:
+        """The filter with its values, for people."""
+        for where in self._where:
+            dialect: Any = self.database.url.get_dialect()
+            compiled = where.compile(dialect=dialect(paramstyle="named"))
+            values = {name: repr(str(value)) for name, value in compiled.params.items()}
+            text = re.sub(r"__\[POSTCOMPILE_(\w+)\]", r":\1", str(compiled))
+            text = re.sub(r"(?<!:):(\w+)(::\w+)?", lambda it: values.get(it[1], it[0]), text)  # noqa: B023
+            return " ".join(text.replace("\n)", ")").split())
+        return None
+
     def _in_own_zone(self, where: Expression) -> Expression:
         """The filter, with aware datetimes converted to `tz`, in which this side stores times."""
         binds = (each for each in visitors.iterate(where) if isinstance(each, sa.BindParameter))
-        if self.side.tz == "UTC" or not any(is_aware(bind.value) for bind in binds):
+        if find_zone(self.side.tz) is UTC or not any(is_aware(bind.value) for bind in binds):
             return where
         words = set(re.findall(r"\w+", str(where).lower()))
         named = (each for each in self.describe() if each.name.lower() in words)
@@ -98,6 +117,10 @@ class TableReader:
                     connection.exec_driver_sql(_MYSQL_RESTORE)
 
     def describe(self) -> list[Column]:
+        return self._columns
+
+    @cached_property
+    def _columns(self) -> list[Column]:
         name, schema = self._table.name, self._table.schema
         with self.connect() as connection:
             inspector = sa.inspect(connection)
@@ -105,7 +128,31 @@ class TableReader:
                 known = inspector.get_table_names(schema) + inspector.get_view_names(schema)
                 raise unknown(f"table in {self.database}:", name, known)
             reflected = inspector.get_columns(name, schema)
-            return [sql_lines.column_of(each, connection.dialect.name) for each in reflected]
+            columns = [sql_lines.column_of(each, connection.dialect.name) for each in reflected]
+            for column in columns:
+                if column.holds == "untyped":  # as SQLite's view of a sum is
+                    value = sql_lines.value_of(column)
+                    first = sa.select(sa.func.typeof(value)).select_from(self._table)
+                    first = first.where(value.is_not(None)).limit(_SAMPLE_ROWS)
+                    if (held := set(connection.scalars(first))) and held <= {"integer", "real"}:
+                        column.holds = "float" if "real" in held else "integer"
+            return columns
+
+    def sample(self, column: Column) -> list[str]:
+        """The first values of a column of text, or of no declared type."""
+        return [str(row[column.name]) for row in self._sample if row[column.name] not in (None, "")]
+
+    @cached_property
+    def _sample(self) -> Sequence[sa.RowMapping]:
+        starts = (
+            sa.func.substr(sa.cast(sql_lines.value_of(each), sa.Text), 1, _SAMPLE_CHARACTERS).label(
+                each.name
+            )
+            for each in self._columns
+            if each.holds in ("text", "untyped")
+        )
+        with self.connect() as connection:
+            return connection.execute(self.select(*starts).limit(_SAMPLE_ROWS)).mappings().all()
 
     def is_empty(self) -> bool:
         with self.connect() as connection:
@@ -124,64 +171,55 @@ class TableReader:
         return found + [(each["column_names"], each["unique"]) for each in plain]
 
     def line(self, plan: Plan) -> Expression:
-        return sql_lines.line(plan.fields, self.place, self.database.is_postgres)
+        # Trailing zeros can stay, which is quicker, unless the other table writes more or fewer.
+        keeps_zeros = {
+            own.name
+            for field in plan.fields
+            if (own := field.columns[self.place]) and own.digits is not None
+            if all(each and each.digits == own.digits for each in field.columns) or plan.trims_text
+        }
+        dialect = self.database.url.get_backend_name()
+        return sql_lines.line(plan.sources(self.place), dialect, keeps_zeros)
 
     def amounts(self, plan: Plan) -> list[Expression]:
-        columns = (field.columns[self.place] for field in plan.amounts.values())
+        columns = (field.column(self.place) for field in plan.amounts)
         return [sql_lines.amount(column, self.database.is_postgres) for column in columns]
 
-    def is_written_by_server(self, field: Field, plan: Plan) -> bool:
-        """Whether SQL gives the field's canonical text, so that Python need not rewrite it."""
-        column = field.columns[self.place]
-        if self.database.is_sqlite:
+    def currency(self, plan: Plan) -> Expression:
+        if plan.currency is None:
+            return sa.cast(sa.null(), sa.Text)
+        return sql_lines.exact_text(plan.currency.column(self.place), self.database.is_postgres)
+
+    def compares_in_place(self, field: Field) -> bool:
+        """Whether two equal cells of this field in the servers' lines mean equal values."""
+        if self.database.is_sqlite or self.side.grouped or field.is_context:
             return False
-        if field.type == "text":
-            return not plan.trims_text
+        column = field.column(self.place)
+        if column.terms:
+            return False
+        if field.type in ("text", "json", "time"):
+            return True
         if column.holds == "float" and field.type == "number":
             return not (field.is_key or field.is_amount)
-        if column.holds == "timestamp" and not column.is_zoned and self.side.tz != "UTC":
+        if (
+            column.holds == "timestamp"
+            and not column.is_zoned
+            and find_zone(self.side.tz) is not UTC
+        ):
             return False
         return column.holds in _WRITTEN_AS[field.type]
 
-    def chunks(self, plan: Plan, *conditions: Expression) -> Iterator[list[str]]:
-        is_sqlite = self.database.is_sqlite
-        plain: list[Expression] = [sa.column(each.columns[self.place].name) for each in plan.fields]
-        query = self.select(*plain if is_sqlite else [self.line(plan)]).where(*conditions)
-        writers = [self._writer(field, plan) for field in plan.fields]
-        is_ready = all(self.is_written_by_server(field, plan) for field in plan.fields)
-        streaming = {"yield_per": lines.CHUNK_ROWS}
+    def blocks(self, plan: Plan, *conditions: Expression) -> Iterator[bytes]:
+        """The rows as CSV, a few megabytes at a time."""
+        query = self.select(self.line(plan)).where(*conditions)
+        rows = _FIRST_ROWS
         with (
             self.connect() as connection,
-            connection.execute(query, execution_options=streaming) as result,
+            connection.execute(query, execution_options={"yield_per": rows}) as result,
         ):
-            for rows in result.partitions(lines.CHUNK_ROWS):
-                if is_ready:
-                    yield [row[0] for row in rows]
-                    continue
-                values = rows if is_sqlite else [row[0].split(lines.BETWEEN) for row in rows]
-                columns = map(map, writers, zip(*values, strict=True))
-                yield list(map(lines.BETWEEN.join, zip(*columns, strict=True)))
-
-    def _writer(self, field: Field, plan: Plan) -> Callable[[Any], str]:
-        if self.is_written_by_server(field, plan):
-            return str
-        column = field.columns[self.place]
-        write = lines.writer(field.type, find_zone(self.side.tz), plan.trims_text)
-        text_of = _text_of_sqlite_value if self.database.is_sqlite else lines.value_of
-        zone = "Z" if column.is_zoned and field.type != "text" else ""
-
-        def cell(value: Any) -> str:
-            if (text := text_of(value)) is None:
-                return lines.NULL
-            try:
-                return write(text + zone)
-            except (ValueError, OverflowError):
-                raise UsageError(
-                    f"{self.label} holds {text!r:.80} in {column.name!r}, which is not a "
-                    f"{field.type}. Correct it, or give {field.name!r} the type text."
-                ) from None
-
-        return cell
+            while lines := result.scalars().fetchmany(rows):
+                yield (block := as_block(lines))
+                rows = max(min(rows * 8, _MOST_ROWS, rows * BLOCK_BYTES // len(block)), 1)
 
     def _read_only_sqlite(self) -> sa.Engine:
         """Not the app's engine, which would create a missing file and change the journal mode."""
@@ -197,6 +235,6 @@ class TableReader:
         return engine
 
 
-def _text_of_sqlite_value(value: Any) -> str | None:
-    # A REAL becomes the shortest decimal that means it, which is what was written to it.
-    return None if value is None else value.hex() if isinstance(value, bytes) else str(value)
+def as_block(lines: Iterable[str]) -> bytes:
+    # With the comma, a row of one NULL is not an empty line.
+    return (",\n".join(lines) + ",\n").encode()

@@ -13,7 +13,7 @@ from fanfold_shared.model import limits
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.schedules import Cron
-from fanfold_shared.store import registry
+from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports.jobs import JobWithSuccess, by_name, histories, with_ids
 from fanfold_shared.store.scheduling import job_schedule, upstream
@@ -42,7 +42,11 @@ def _summaries(
     connection: Connection, rows: Sequence[JobWithSuccess], most: int
 ) -> list[JobSummary]:
     past: defaultdict[int, list[PastRun]] = defaultdict(list)
-    for run in histories(connection, [row.id for row in rows], most):
+    found = list(histories(connection, [row.id for row in rows], most))
+    reconciled = reconciling.figures_of(
+        connection, [it.id for it in found if it.state == "succeeded"]
+    )
+    for run in found:
         past[run.job_id].append(
             PastRun(
                 id=run.id,
@@ -50,6 +54,9 @@ def _summaries(
                 scheduled_for=run.scheduled_for,
                 ended_at=to_datetime(run.ended_at),
                 seconds=run.ended_at - run.started_at if run.ended_at and run.started_at else None,
+                verdict=reconciling.verdict_of(reconciled[run.id])
+                if run.id in reconciled
+                else None,
             )
         )
     return [_with_awaited(connection, row, _summary(row, past[row.id])) for row in rows]

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel
 from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.states import RunState as RunState
+from fanfold_shared.store.reconciling import Verdict
 
 Text = Annotated[str, AfterValidator(without_passwords)]
 Item = TypeVar("Item")
@@ -80,6 +81,7 @@ class RunSummary(BaseModel):
     is_planning: bool  # so `items_left` may still grow
     progress: float | None  # 0 to 1, if anything is known of its size
     counters: dict[str, int | Decimal]
+    verdict: Verdict | None = None  # of a reconciliation that has succeeded
     error: Text | None
 
 
@@ -212,6 +214,7 @@ class PastRun(BaseModel):
     scheduled_for: datetime
     ended_at: datetime | None
     seconds: float | None
+    verdict: Verdict | None = None
 
 
 class JobSummary(BaseModel):

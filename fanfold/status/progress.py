@@ -16,6 +16,7 @@ from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.pace import Pace
 from fanfold_shared.model.rows import RunRow, RunWithSettings
 from fanfold_shared.model.states import OPEN
+from fanfold_shared.store import reconciling
 from fanfold_shared.store.reports import fleet as fleet_reports
 from fanfold_shared.store.reports import shards
 from fanfold_shared.store.work import settle, totals
@@ -188,7 +189,18 @@ class Progress:
             "progress": 1.0 if run.state == "succeeded" else None if run.pruned_at else progress,
             "counters": sums.counters,
             "error": error,
+            **self._as_reconciliation(),
         }
+
+    def _as_reconciliation(self) -> dict[str, Any]:
+        """Its items are parts of the work, so the rows of its longer side are shown instead."""
+        if self.run.state != "succeeded" or "left_rows" not in self.counts.totals.counters:
+            return {}
+        if not (
+            found := reconciling.figures_of(self.fleet.connection, [self.run.id]).get(self.run.id)
+        ):
+            return {}
+        return {"verdict": reconciling.verdict_of(found), "items_done": reconciling.rows_of(found)}
 
 
 def cached(run: RunRow, aspect: str, read: Callable[[], tuple[Answer, int]]) -> Answer:

@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.003
 class Clock:
     """Inside `with`, the app is on the test's databases and its time moves only when told to.
 
-    A run takes no time on this clock.
+    A run takes no time on this clock, unless it waits for a file.
     """
 
     def __init__(
@@ -149,7 +149,7 @@ class Clock:
             due = [run for run in self._unfinished() if run.start_at <= self._seconds]
             for run in {(run.job_id, run.state): run for run in reversed(due)}.values():
                 settle.settle(store, run.job_id, run.id)
-            if not backlog.history(store, states=["running"]):
+            if not backlog.can_move(store):
                 return
             time.sleep(_POLL_SECONDS)
 

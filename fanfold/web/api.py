@@ -1,24 +1,20 @@
 """The JSON API, with `/healthz` and `/metrics`."""
 
-from itertools import islice
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
 from fanfold import status
-from fanfold.app import App
 from fanfold.metrics import exposition
-from fanfold.reconcile import differences
 from fanfold.scale import replicas
 from fanfold.status import models
 from fanfold.status.models import LARGEST_PAGE, PAGE
 from fanfold.web import actions
 from fanfold.web.actions import TheApp
-from fanfold_shared.model.errors import UsageError
 
 Limit = Annotated[int, Query(ge=1, le=LARGEST_PAGE)]
 
@@ -149,36 +145,3 @@ def list_workers(
     app: TheApp, after: str | None = None, limit: Limit = PAGE
 ) -> models.Page[models.Worker]:
     return status.workers(app.store, after, limit)
-
-
-def reconciliation_summary(app: App, run_id: int) -> differences.Summary:
-    if summary := differences.summary(app.store, app.get_run(run_id).id):
-        return summary
-    raise UsageError(f"Run {run_id} has not compared anything.")
-
-
-@router.get("/runs/{run_id}/reconciliation")
-def get_reconciliation(app: TheApp, run_id: int) -> differences.Summary:
-    return reconciliation_summary(app, run_id)
-
-
-@router.get("/runs/{run_id}/differences")
-def list_differences(
-    app: TheApp,
-    run_id: int,
-    kind: differences.Kind | None = None,
-    after: int | None = None,
-    limit: Limit = PAGE,
-) -> differences.Page:
-    # Raises for a wrong id, which would otherwise look like "no differences".
-    reconciliation_summary(app, run_id)
-    return differences.page(app.store, run_id, kind, after, limit)
-
-
-@router.get("/runs/{run_id}/differences.csv", response_class=StreamingResponse)
-def export_differences(app: TheApp, run_id: int) -> Response:
-    lines = differences.csv_lines(app.store, app.get_run(run_id).id)
-    # Starlette fetches each piece on a worker thread, which is slow, so a piece has many lines.
-    pieces = iter(lambda: "".join(islice(lines, differences.PAGE_LIMIT)), "")
-    name = f'attachment; filename="run-{run_id}-differences.csv"'
-    return StreamingResponse(pieces, media_type="text/csv", headers={"content-disposition": name})

@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from fanfold.app import App
 from fanfold.hosting import health
-from fanfold.web import api, auth, pages
+from fanfold.web import api, auth, pages, reconciled
 from fanfold.web.auth import HOW_TO_SET_A_TOKEN, AccessControl, checked_token, is_loopback
 from fanfold.web.rendering import problem
 from fanfold_shared.db.faults import is_transient
@@ -49,7 +49,14 @@ def create_app(app: App, token: str | None = None, *, own_auth: bool = False) ->
     )
     web.state.fanfold, web.state.token = app, checked
     web.add_middleware(AccessControl, token=checked, own_auth=own_auth)
-    for router in (api.router, api.probes, pages.router, auth.router):
+    for router in (
+        api.router,
+        reconciled.router,
+        api.probes,
+        pages.router,
+        reconciled.pages,
+        auth.router,
+    ):
         web.include_router(router)
     web.mount("/static", StaticFiles(packages=[("fanfold.web", "static")]))
     expected = (FanfoldError, HTTPException, RequestValidationError, ValidationError)

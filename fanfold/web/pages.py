@@ -10,10 +10,9 @@ from pydantic import ValidationError
 from fanfold import status
 from fanfold.app import App
 from fanfold.reconcile import differences
-from fanfold.status.models import PAGE, RunState
+from fanfold.status.models import RunState
 from fanfold.web import actions, forms
 from fanfold.web.actions import TheApp
-from fanfold.web.api import reconciliation_summary
 from fanfold.web.forms import Form
 from fanfold.web.rendering import page, redirect
 from fanfold_shared.model.errors import UsageError
@@ -132,17 +131,3 @@ def act_on_run(request: Request, app: TheApp, run_id: int, action: actions.RunAc
 @router.get("/workers")
 def workers(request: Request, app: TheApp, after: str | None = None) -> Response:
     return page(request, "workers.html", workers=status.workers(app.store, after))
-
-
-@router.get("/runs/{run_id}/differences")
-def differences_page(
-    request: Request, app: TheApp, run_id: int, kind: str = "", after: int | None = None
-) -> Response:
-    return page(
-        request,
-        "differences.html",
-        run=app.get_run(run_id),
-        summary=reconciliation_summary(app, run_id),
-        found=differences.page(app.store, run_id, kind or None, after, PAGE),
-        kind=kind,
-    )

@@ -7,7 +7,7 @@ import pytest
 import sqlalchemy as sa
 
 from fanfold import App
-from fanfold.reconcile import Side, buckets, differences, plan, ranges, reconcile, tables
+from fanfold.reconcile import Side, differences, plan, ranges, reconcile, tables
 from tests import servers
 
 KINDS = ["postgres", "mariadb", "sqlite"]
@@ -98,7 +98,7 @@ def test_each_kind_is_found_once_with_values_and_totals(lab, kinds):
     }
     assert lab.was_in_place == ("sqlite" not in kinds)
     [changed] = [each for each in lab.items if each.kind == "different"]
-    assert (changed.left, changed.right) == ([{"amount": "0.1"}], [{"amount": "0.1001"}])
+    assert (changed.left, changed.right) == ([{"amount": "0.10"}], [{"amount": "0.1001"}])
     [total] = lab.summary.totals
     assert (lab.summary.left_rows, lab.summary.right_rows) == (26, 27)
     assert (total.left, total.right) == (Decimal("46.10"), Decimal("53.1001"))
@@ -163,7 +163,7 @@ def test_every_common_type_is_written_alike_by_both_servers(lab):
     stored = plan.load(lab.app.store, lab.last.id)
     databases = lab.app.deployment.databases
     ours, theirs = (
-        list(tables.TableReader(side, place, databases[side.db], None).chunks(stored))
+        list(tables.TableReader(side, place, databases[side.db], None).blocks(stored))
         for place, side in enumerate((left, right))
     )
     assert ours == theirs
@@ -206,16 +206,16 @@ def test_dates_and_uuids_are_cut_into_ranges(lab, key):
     assert lab.summary.left_rows == 11
 
 
-def test_a_range_too_large_for_one_value_or_for_memory_is_still_compared(lab, monkeypatch):
+def test_a_range_too_large_for_one_value_is_still_compared(lab, monkeypatch):
     monkeypatch.setattr(tables, "_MYSQL_SETTINGS", tables._MYSQL_SETTINGS.replace("4194304", "64"))
-    monkeypatch.setattr(buckets, "PORTION_BYTES", 2000)
     columns = "tenant INTEGER, ref VARCHAR(9), n INTEGER, PRIMARY KEY (tenant, ref)"
     rows = [(1, f"r{n:03}", n) for n in range(200)]
     left = lab.table("mariadb", columns, rows)
     right = lab.table("mariadb", columns, [*rows[:-1], (1, "r199", 0)])
     assert lab.found(left, right, key=["tenant", "ref"]) == {("different", "1", "r199")}
     assert (lab.was_in_place, lab.summary.right_rows) == (True, 200)
-    assert "too many to compare" in lab.run(left, right, key="tenant").error
+    assert lab.found(left, right, key="tenant") == {("duplicate", "1")}
+    assert (lab.items[0].left_rows, len(lab.items[0].left)) == (200, 10)
 
 
 def test_filter_and_mapping_follow_the_run(lab):
@@ -245,6 +245,70 @@ def test_a_side_that_cannot_be_read_fails_the_run_with_the_cause(lab):
     assert "'n/a' in 'amount'" in lab.run(full, odd).error
     assert lab.found(empty, empty, allow_empty=True) == set()
     assert lab.summary.verdict == "unknown"
+
+
+def test_text_keys_of_two_postgres_tables_are_narrowed_down_by_the_servers(lab):
+    columns = "ref VARCHAR(9) PRIMARY KEY, amount DECIMAL(9, 2), currency CHAR(3)"
+    same = [(f"r{n}", "1.50", "EUR") for n in range(300)]
+    left = lab.table("postgres", columns, [*same, ("a", 5, "JPY"), ("b", 1, "EUR"), ("c", 2, None)])
+    right = lab.table("postgres", columns, [*same, ("a", -5, "JPY"), ("B", 1, "EUR")])
+    expected = {("different", "a"), ("only_left", "b"), ("only_right", "B"), ("only_left", "c")}
+    assert lab.found(left, right, key="ref") == expected
+    bits = plan.load(lab.app.store, lab.last.id).unequal_buckets
+    assert int(bits, 16).bit_count() == 4
+    assert (lab.summary.left_rows, lab.summary.right_rows) == (303, 302)
+    totals = [(each.currency, each.left, each.right) for each in lab.summary.totals]
+    assert totals == [(None, 2, 0), ("EUR", 451, 451), ("JPY", 5, -5)]
+
+
+@pytest.mark.parametrize("kinds", [SERVERS[1], PAIRS[1]], ids="-".join)
+def test_currencies_are_totalled_apart_and_a_rate_gets_no_tolerance(lab, kinds):
+    columns = "id INTEGER PRIMARY KEY, amount DECIMAL(9, 2), currency CHAR(3), fx DECIMAL(9, 4)"
+    rows = [(1, "75.90", "EUR", "1"), (2, "500", "JPY", "1"), (3, "1", "EUR", "1.0812")]
+    left = lab.table(kinds[0], columns, rows)
+    right = lab.table(kinds[1], columns, [*rows[:2], (3, "1.01", "EUR", "1.0899")])
+    assert lab.found(left, right, tolerance="0.01") == {("different", "3")}
+    assert lab.items[0].columns == ["fx"]
+    totals = [(each.currency, str(each.left), each.difference) for each in lab.summary.totals]
+    assert totals[0] == ("EUR", "76.90", Decimal("-0.01"))
+    assert [(each.currency, each.left) for each in lab.summary.totals[1:]] == [("JPY", 500)]
+
+
+def test_floats_times_and_json_are_compared_by_what_they_mean(lab):
+    left = lab.table(
+        "postgres",
+        "id INTEGER, a REAL, b DECIMAL(9, 2), c DECIMAL(9, 2), doc JSONB, clock TIME",
+        [
+            (1, "19.99", "5.56", "1234.56", '{"a": 1, "b": [2]}', "09:15:00"),
+            (2, "19.99", "5.56", "1234.56", '{"n": 12345678901234567890.1}', "09:15:00"),
+        ],
+    )
+    right = lab.table(
+        "mariadb",
+        "id INTEGER, a DECIMAL(9, 2), b DOUBLE(10, 2), c FLOAT, doc JSON, clock VARCHAR(9)",
+        [
+            (1, "19.99", "5.56", "1234.56", '{"b":[2],"a":1}', "09:15"),
+            (2, "19.98", "5.57", "1234.57", '{"n": 12345678901234567890.2}', "09:16"),
+        ],
+    )
+    assert lab.found(left, right) == {("different", "2")}
+    assert lab.items[0].columns == ["a", "b", "c", "doc", "clock"]
+
+
+def test_a_sum_in_a_sqlite_view_is_a_number(lab):
+    lines = lab.table("sqlite", "id INTEGER, part NUMERIC", [(1, 0.1), (1, 0.2), (2, 5), (3, 1)])
+    view = "CREATE VIEW sums AS SELECT id, sum(part) AS due FROM {} GROUP BY id"
+    lab.execute(lines, view)
+    right = lab.table("sqlite", "id INTEGER, due TEXT", [(1, "0.30"), (2, "5.00"), (3, "1.01")])
+    assert lab.found(Side("sums", db="sqlite"), right) == {("different", "3")}
+
+
+def test_an_amount_that_only_one_table_has_is_refused_until_it_is_ignored(lab):
+    left = lab.table("sqlite", "id INTEGER, amount DECIMAL(9, 2), fee_cents INTEGER", [(1, 2, 3)])
+    right = lab.table("sqlite", "id INTEGER, amount DECIMAL(9, 2)", [(1, 2)])
+    assert "--ignore 'fee_cents'" in lab.run(left, right).error
+    assert lab.found(left, right, ignore="fee_cents") == set()
+    assert (lab.summary.verdict, lab.summary.left_out) == ("equal", ["fee_cents"])
 
 
 def test_pages_and_the_export_hold_every_difference_as_text(lab):

@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, insert, select, update
 
+from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.model.states import LIVE
 from fanfold_shared.schedules.behind import BACKLOG_LIMIT, MERGED, Verdict, decide
@@ -18,7 +19,7 @@ from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.scheduling import windows
 from fanfold_shared.store.scheduling.windows import SlotRun, Span
-from fanfold_shared.store.schema import runs
+from fanfold_shared.store.schema import runs, shards
 
 _BACKLOG_ALERT = 10
 
@@ -221,6 +222,17 @@ class Backlog:
             return
         cure = 'Give the job more workers, a higher max_runs, or behind="merge".'
         alerts.record(self._change, "backlog", self._job.name, None, f"{news} {cure}")
+
+
+def can_move(store: Store) -> bool:
+    """Whether a run is running, other than those whose shards all wait for a later time."""
+    left = select(shards.c.id).where(shards.c.run_id == runs.c.id)
+    left = left.where(shards.c.state.in_(["ready", "queued", "running", "closed"]))
+    waits = (shards.c.state == "ready") & (shards.c.not_before > NOW)
+    query = select(runs.c.id).filter_by(namespace=store.namespace, state="running")
+    with store.reading() as connection:
+        moving = query.where(left.where(~waits).exists() | ~left.exists())
+        return connection.execute(moving.limit(1)).first() is not None
 
 
 def history(store: Store, after: int = 0, states: Collection[str] = ()) -> list[RunRow]:
