@@ -29,7 +29,7 @@ _FEWEST_THREADS = 4  # to plan for, as workers may still be starting
 # Under a filter that few rows pass, a full wave could take minutes to find. So where it would
 # take over about three turns, each wave is one read, cut into small shards.
 _SPARSE_ROW_SECONDS = 3 * _TURN_SECONDS / (SHARD_ROWS * _SHARDS_A_WAVE)
-_SPARSE_SHARD_ROWS = 1_024
+_SPARSE_SHARD_ROWS, _SPARSE_SHARDS = 1_024, 16
 
 
 class Planner:
@@ -81,20 +81,23 @@ class Planner:
             if source.below:  # its cuts rest on a sample, which costs the same for any count
                 count = max(count, unfilled)
             elif is_sparse:
-                rows, count = _SPARSE_SHARD_ROWS, KEYS_AT_ONCE // _SPARSE_SHARD_ROWS
+                rows, count = _SPARSE_SHARD_ROWS, _SPARSE_SHARDS
             pieces, seconds = self._cut(walk, claim, rows, count, unfilled)
             yield pieces
             unfilled, is_sparse = max(unfilled - count, 0), _is_sparse(pieces, seconds)
 
     def _first_wave(self, walk: Walk, claim: Claim, threads: int) -> tuple[list[Piece], float]:
+        """Its seconds leave out the network's, which a further wave would only add to."""
+        began = time.monotonic()
         # Where others already queue, a small run is best done in one piece.
         is_crowded = traffic.has_queued(
             self._node.store, [claim.row.lane, claim.work_lane], threads
         )
-        count = 1 if is_crowded else threads
+        count, round_trip = 1 if is_crowded else threads, time.monotonic() - began
         rows = min(max(_FIRST_WAVE_ROWS // count, _FEWEST_ROWS), max(KEYS_AT_ONCE // count, 1))
         walk.indexing()  # so that looking the table over is not timed
-        return self._cut(walk, claim, rows, count, count)
+        pieces, seconds = self._cut(walk, claim, rows, count, count)
+        return pieces, seconds - round_trip
 
     def _cut(
         self, walk: Walk, claim: Claim, rows: int, count: int, threads: int
@@ -135,7 +138,8 @@ class Planner:
         def write(change: Change, job: object) -> None:
             if children:
                 shards.plan(change, claim, children)
-            shards.close(change.connection, claim)
+            else:
+                shards.close(change.connection, claim)
 
         leave(self._node, claim, write)
 

@@ -143,7 +143,7 @@ def test_a_split_that_cannot_be_worked_out_costs_the_shard_nothing(app, monkeypa
         has_failed.set()
         raise OSError
 
-    monkeypatch.setattr("fanfold_workers.splitting._pieces", fail)
+    monkeypatch.setattr("fanfold_workers.splitting.pieces", fail)
 
     @app.job(over=Range(0, 400), retry=Retry(attempts=1))
     def slow_start(batch, ctx):

@@ -129,7 +129,7 @@ def test_a_gap_in_the_ids_costs_no_shards(world):
     table = world.table("t", pk(kind=sa.BigInteger))
     numbers = [*range(1, 5001), *range(6 * 10**17, 6 * 10**17 + 5000)]
     world.execute(table.insert(), [{"id": n} for n in numbers])
-    assert len(world.plan(Rows(table), rows=2500)) == 4
+    assert len(world.plan(Rows(table), rows=2500, count=16)) == 4
     assert ids(world.run(Rows(table), rows=2500, size=1000)) == numbers
 
 

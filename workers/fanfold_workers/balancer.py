@@ -15,6 +15,7 @@ from fanfold_workers.shard_loop import ShardLoop
 
 _POLL_SECONDS = 0.2  # notifications make it quicker, and may be lost
 _SECONDS_A_THREAD = 0.0005  # with hundreds of threads, sampling would otherwise fill a core
+_WORTH_AN_EARLY_SPLIT = 4  # threads' worth: it must pay for the split, and for the wait after it
 TURN_SECONDS = 0.5  # the least that a shard keeps its thread
 
 
@@ -51,6 +52,8 @@ class Balancer:
         self._looked_at = 0.0
         self._round_trip = 0.0
         self._may_be_idle = False
+        self._ending: set[ShardLoop] = set()  # they will be idle before a split could be ready
+        self._well_stocked: set[int] = set()  # the runs that had a ready shard for every thread
         self._is_asleep = True
         self.loop = Loop("balancer", self._watch)
         node.store.transport.listen(self._on_notification)
@@ -81,11 +84,30 @@ class Balancer:
         if was_asleep and self._poll_at:
             self._poll_at = now + _POLL_SECONDS
         offers = self._offers(loops)
+        self._note_ending(loops)
         if now >= self._poll_at or (self._may_be_idle and any(offers.values())):
             self._poll_at, self._looked_at = now + _POLL_SECONDS, now
             self._may_be_idle = False
             self._look(loops)
         return min(max(sizing.SAMPLE_SECONDS, len(loops) * _SECONDS_A_THREAD), _POLL_SECONDS)
+
+    def _note_ending(self, loops: set[ShardLoop]) -> None:
+        horizon = sizing.split_seconds(self._round_trip)
+        ending = {loop for loop in loops if loop.ends_within(horizon)}
+        runs = {loop.claim.row.run_id for loop in ending - self._ending}
+        self._may_be_idle |= bool(runs - self._well_stocked)
+        self._ending = ending
+
+    def _soon_idle(self, loop: ShardLoop, has_ready: bool) -> int:
+        """How many threads here are about to finish a shard of its run, and will find no other."""
+        store, run_id = self._node.store, loop.claim.row.run_id
+        ending = sum(each.claim.row.run_id == run_id for each in self._ending & self._loops)
+        if not (ending and has_ready):
+            return ending
+        threads = store.fleet().threads(loop.claim.work_lane)
+        if (ready := traffic.ready_of(store, run_id, threads)) == threads:
+            self._well_stocked.add(run_id)
+        return max(ending - ready, 0)
 
     def _offers(self, loops: set[ShardLoop]) -> dict[ShardLoop, int]:
         """Asking also samples each pace, so that it is known when a thread falls idle."""
@@ -137,16 +159,22 @@ class Balancer:
         runs: Mapping[int, traffic.RunStatus],
     ) -> None:
         asked: Counter[str] = Counter()  # the threads of each lane that this look has seen to
-        refilled = set()
+        refilled, self._well_stocked = set(), set()
+        soon_idle: dict[int, int] = {}  # by run
         for loop in loops:
             row, lane = loop.claim.row, loop.claim.work_lane
             idle = self._idle_on(lane)
             if limit := loop.claim.allowance.threads:
                 idle = min(idle, limit - self._traffic.active_of(lane, row.run_id))
-            room = idle - asked[lane]
+            has_ready = runs[row.run_id].has_ready
+            must_refill = has_ready and idle > asked[lane]
+            is_worth_waiting = offers[loop] >= _WORTH_AN_EARLY_SPLIT and not must_refill
+            if is_worth_waiting and row.run_id not in soon_idle:
+                soon_idle[row.run_id] = self._soon_idle(loop, has_ready)
+            room = idle + (soon_idle[row.run_id] if is_worth_waiting else 0) - asked[lane]
             if room <= 0 or row.run_id in refilled:
                 continue
-            if runs[row.run_id].has_ready:
+            if must_refill:
                 refilled.add(row.run_id)
                 settle.settle(self._node.store, row.job_id, row.run_id)
                 continue

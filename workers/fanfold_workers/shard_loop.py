@@ -121,7 +121,7 @@ class ShardLoop:
         if claim.attempts or (self._allowance.is_probing and not claim.has_moved):
             return 1
         return min(
-            sizing.batch_rows(self._cost, claim.size, self._job.timeout),
+            sizing.batch_rows(self._cost, claim.size, self._job.timeout, claim.rows_left),
             int(min(self._estimates.ceiling.rows, giving_way.most_rows(self._estimates.holding))),
             failure.most_rows(claim.crashes),
             self._search.rows if self._search else limits.BATCH_ROWS,
@@ -155,10 +155,10 @@ class ShardLoop:
         if (batch := attempt.batch) and (outcome.timing or batch.was_read):
             self._assignment.run.tables.note_batch(batch.was_read)
         claim.has_survived_trial |= bool(is_suspect and attempt.batch and not verdict)
+        self._keep_pace(attempt, outcome)
         self._take_in_split()  # before the next read, which must stop at the shard's new end
         if throttle:
             throttle.after_batch(attempt.rows_taken(), outcome.unbooked_rows)
-        self._keep_pace(attempt, outcome)
         return outcome
 
     def _commit_seconds(self, locks: Locks | None) -> float:
@@ -174,7 +174,8 @@ class ShardLoop:
     def _keep_pace(self, attempt: Attempt, outcome: Outcome) -> None:
         footprint, estimates = attempt.transaction.footprint, self._estimates
         if self._job.options.gentle and outcome.timing and footprint.locking_since:
-            held = Timing(outcome.timing.rows, footprint.locking_for())
+            on_network = self._cost.commit * (1 + footprint.statements / 2)  # whatever its rows
+            held = Timing(outcome.timing.rows, max(footprint.locking_for() - on_network, 0))
             estimates.holding = estimates.holding.after(held)
         if self._pacing and not self._pacing.after_batch(footprint, outcome, self._leaving):
             self.ask_to_leave()
@@ -208,7 +209,8 @@ class ShardLoop:
             self._split_if_asked(attempt)
             wait = _GLANCE_SECONDS
             if began := batch.cuttable_since:
-                left = sizing.BATCH_SECONDS - min(time.monotonic() - began, attempt.busy_for())
+                longest = self._cost.batch_seconds * (sizing.STRETCH if batch.page.is_last else 1)
+                left = longest - min(time.monotonic() - began, attempt.busy_for())
                 if left <= 0 or self._leaving.is_set():
                     batch.cut_short()
                 wait = min(wait, max(left, 0.01))
@@ -382,6 +384,15 @@ class ShardLoop:
         rows = splitting.spare_rows(self.claim, attempt.batch, self._has_split)
         return sizing.threads_worth_filling(
             rows, self.row_seconds, round_trip, attempt.read_seconds
+        )
+
+    def ends_within(self, seconds: float) -> bool:
+        """Whether its thread will want another shard that soon, to judge by its latest rows."""
+        attempt, row_seconds = self.attempt, self.row_seconds
+        if not (attempt and row_seconds and self.may_go_on) or self._throttle:
+            return False
+        return (
+            splitting.spare_rows(self.claim, attempt.batch, self._has_split) * row_seconds < seconds
         )
 
     def key_in_hand(self, attempt: Attempt) -> str | None:

@@ -17,8 +17,11 @@ _LONGEST_FIXED_SECONDS = 5.0  # a call that takes longer for one row is given no
 # A fixed cost is small once the work beside it is this many times as large.
 _WORTHWHILE = 8
 _SEALED_BATCHES_A_SHARD = 16
+_COMMITS_A_BATCH = 2.5  # all its round trips, against the two that its checkpoint and commit take
+STRETCH = 4 / 3  # a batch may be this much longer, if that finishes its shard
 
-_QUERIES_A_SPLIT = 10
+_QUERIES_A_SPLIT = 13
+_QUERIES_A_PIECE = 6  # to claim it, and do one batch
 _READS_A_SPLIT = 4  # its rows are counted, cut and read again, each about as slowly as at first
 _SECOND_WAVE_GROWTH = 4
 
@@ -45,6 +48,13 @@ class Cost(NamedTuple):
     quickest: Timing | None = None
     latest: Timing | None = None
     largest: int = 1  # of the batches that ended in about their time
+    commit: float = 0.0  # the least that one has taken
+
+    @property
+    def batch_seconds(self) -> float:
+        """Up to twice as long where the database is far away."""
+        worthwhile = _WORTHWHILE * _COMMITS_A_BATCH * self.commit
+        return min(max(BATCH_SECONDS, worthwhile), 2 * BATCH_SECONDS)
 
     def after(self, batch: Timing) -> "Cost":
         quickest, fixed, is_fitted = self.quickest or batch, self.fixed, self.is_fitted
@@ -59,7 +69,7 @@ class Cost(NamedTuple):
         elif not is_fitted and batch.read_seconds < BATCH_SECONDS / _WORTHWHILE:
             fixed = batch.read_seconds  # a quick read is all round trips
         fixed = min(fixed, batch.seconds, quickest.seconds)
-        is_in_time = batch.seconds - fixed < 2 * BATCH_SECONDS
+        is_in_time = batch.seconds - fixed < 2 * self.batch_seconds
         return Cost(
             fixed=fixed,
             per_row=max((batch.seconds - fixed) / batch.rows, 1e-9),
@@ -67,6 +77,7 @@ class Cost(NamedTuple):
             quickest=batch if batch.seconds < quickest.seconds else quickest,
             latest=batch,
             largest=max(self.largest, batch.rows if is_in_time else 1),
+            commit=min(self.commit or math.inf, batch.commit_seconds),
         )
 
     def near(self, row_seconds: float | None) -> "Cost":
@@ -77,17 +88,23 @@ class Cost(NamedTuple):
         """A run tends to end on its slowest rows, which say little about the next one's first."""
         largest = self.largest
         latest = self.latest and self.latest._replace(rows=max(self.latest.rows, largest))
-        return self._replace(per_row=min(self.per_row, BATCH_SECONDS / largest), latest=latest)
+        return self._replace(per_row=min(self.per_row, self.batch_seconds / largest), latest=latest)
 
 
-def batch_rows(cost: Cost, shard_rows: int, timeout: float | None = None) -> int:
+def batch_rows(
+    cost: Cost, shard_rows: int, timeout: float | None = None, rows_left: int = 0
+) -> int:
     """How many rows to offer next."""
     if not (latest := cost.latest):
         return 1
     longest = timeout / 2 if timeout else math.inf
     # With a fixed cost of 2 s, half a second of rows would leave the thread mostly waiting.
-    work = min(max(BATCH_SECONDS, min(cost.fixed, _LONGEST_FIXED_SECONDS)), longest - cost.fixed)
+    work = min(
+        max(cost.batch_seconds, min(cost.fixed, _LONGEST_FIXED_SECONDS)), longest - cost.fixed
+    )
     rows = work / cost.per_row
+    if rows < rows_left < rows * STRETCH:
+        rows = rows_left
     # If `fixed` is wrong and all of the time was the rows', the batch must still end in time.
     at_worst = min(_WORTHWHILE * max(BATCH_SECONDS, cost.fixed), timeout or math.inf)
     rows = min(rows, latest.rows * at_worst / latest.seconds, cost.largest * _GROWTH, BATCH_ROWS)
@@ -118,11 +135,11 @@ def threads_worth_filling(
 ) -> int:
     """How many idle threads a shard's remaining rows could keep busy for longer than it takes."""
     seconds_left = rows_left * row_seconds
-    cost = _split_seconds(round_trip) + _READS_A_SPLIT * read_seconds
+    cost = split_seconds(round_trip) + _READS_A_SPLIT * read_seconds
     return int(2 * seconds_left / cost) if seconds_left >= cost else 0
 
 
-def _split_seconds(round_trip: float) -> float:
+def split_seconds(round_trip: float) -> float:
     """From the moment a thread falls idle until it works on its piece."""
     return 2 * SAMPLE_SECONDS + _QUERIES_A_SPLIT * round_trip
 
@@ -135,11 +152,12 @@ def waves(
     Slow rows cluster, so the cuts are fine just ahead of the cursor and coarser further on.
     Whatever lies past the waves is one more piece.
     """
-    split_seconds = _split_seconds(round_trip)
-    if rows_left <= threads and row_seconds >= split_seconds / 2:
+    seconds = split_seconds(round_trip)
+    if rows_left <= threads and row_seconds >= seconds / 2:
         return [(1, rows_left)]  # a last few slow rows end most evenly one by one
+    shortest = 2 * split_seconds(0) + _QUERIES_A_PIECE * round_trip
     # The owner takes one too. Where some threads are idle, the others soon will be.
-    count = max(idle + 1, min(int(rows_left * row_seconds / (2 * split_seconds)), threads))
+    count = max(idle + 1, min(int(rows_left * row_seconds / shortest), threads))
     even = math.ceil(rows_left / count)
     rows = max(int(BATCH_SECONDS / row_seconds), 1)
     if even < 2 * rows:

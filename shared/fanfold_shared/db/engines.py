@@ -18,6 +18,9 @@ from fanfold_shared.db.urls import package_for, shown
 from fanfold_shared.model.errors import MissingTable, UsageError
 
 _OWN_STATEMENT = re.compile(r" (?:fanfold_(?:shards|runs|jobs|nodes|leaders|receipts)|pg_class)\b")
+_INSERT_OF_VALUES = re.compile(
+    r"INSERT INTO (?!.*(?:SELECT|RETURNING|\), \())[^;\n]* VALUES .*\)", re.I
+)
 _CONNECT_SECONDS = 5
 _SQLITE_BUSY_SECONDS = 30
 _SQLITE_RETRY_SECONDS = 0.01
@@ -131,7 +134,8 @@ def _use_wal(connection: sqlite3.Connection) -> None:
 def _prepare_own_statements(engine: Engine) -> None:
     """Planning Fanfold's small statements costs the server more than running them.
 
-    Users' statements and the walk's are left alone: one plan cannot suit every account.
+    So does a user's INSERT of one row. Their other statements and the walk's are left alone: one
+    plan cannot suit every account.
     """
 
     @event.listens_for(engine, "connect")
@@ -145,6 +149,6 @@ def _prepare_own_statements(engine: Engine) -> None:
     def execute(cursor: Any, statement: str, parameters: Any, context: object) -> bool | None:
         if hasattr(cursor, "name"):  # a server-side cursor, which is never prepared
             return None
-        is_own = _OWN_STATEMENT.search(statement)
-        cursor.execute(statement, parameters, prepare=None if is_own else False)
+        has_one_plan = _OWN_STATEMENT.search(statement) or _INSERT_OF_VALUES.fullmatch(statement)
+        cursor.execute(statement, parameters, prepare=None if has_one_plan else False)
         return True

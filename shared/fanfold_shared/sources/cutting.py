@@ -17,7 +17,7 @@ from fanfold_shared.sources.positions import Key, Path, Step, first_key
 from fanfold_shared.sources.protocol import Level
 from fanfold_shared.sources.tree import Branch, TreeNode
 
-KEYS_AT_ONCE = 16_384  # up to here, one query for all the keys beats one seek for each piece
+KEYS_AT_ONCE = 32_768  # up to here, one query for all the keys beats one seek for each piece
 WORTH_DELEGATING = 2000  # rows to a piece, below which another planner costs more than it saves
 FEW_PARENTS = 32  # up to here, each parent's rows are counted
 SAMPLE = 8  # parents whose rows are counted to stand for the rest

@@ -43,13 +43,14 @@ class Walk:
         self._site = Site(self._tables, source.db)
         self._reading = Lock()
         self._decoded = lru_cache(1)(decode)
-        self._ahead: ReadAhead | None = None
+        self._ahead = ReadAhead()
 
     def read(
         self, after: Position, upto: Position, size: int, txn: BatchTransaction | None
     ) -> Page:
         """Up to `size` rows of one parent, or about as many in whole groups."""
-        search, self._ahead = _Search(after, max(1, size), txn, self._source.db), None
+        search = _Search(after, max(1, size), txn, self._source.db)
+        self._ahead = ReadAhead(self._ahead)
         return self._found_by(search, decode(after), upto)
 
     def read_on(self, page: Page, upto: Position, size: int, txn: BatchTransaction) -> Page:
@@ -59,7 +60,6 @@ class Walk:
         """
         assert isinstance(page, _Page)
         search = _Search(None, size, txn, page.db)
-        self._ahead = self._ahead or ReadAhead()
         search.follow(page.node, self._ahead)
         with joining(txn):
             return self._found_by(search, page.node.path, upto)

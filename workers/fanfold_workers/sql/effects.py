@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine
 
 from fanfold_shared.db import indirection
 from fanfold_shared.db.answers import Answers
@@ -14,6 +14,7 @@ from fanfold_workers.sql import statements
 from fanfold_workers.sql.statements import Statement
 
 ANY_TABLE = "*"  # among the changed tables, after SQL whose effect cannot be read
+_MOST_RECENT = 256  # statements, which can differ in each call if they hold their values
 _NO_NAME = re.compile(r"[\d\W]+|%\(.*\)s")
 
 
@@ -28,11 +29,20 @@ class Effects:
 
     def __init__(self, earlier: "Effects | None" = None) -> None:
         self.answers = Answers()
+        self._recent: dict[tuple[Engine, Statement], Effect] = {}
         # The tables of each statement whose answer cannot be compared, if a batch then changed one.
         self.rewritten: set[frozenset[str]] = earlier.rewritten if earlier else set()
         self.slowest_seconds = 0.0  # of any statement: how long one that is repeated may need
 
     def of(self, statement: Statement, connection: Connection) -> Effect:
+        question = connection.engine, statement
+        if (effect := self._recent.get(question)) is None:
+            if len(self._recent) >= _MOST_RECENT:
+                self._recent.clear()
+            effect = self._recent[question] = self._work_out(statement, connection)
+        return effect
+
+    def _work_out(self, statement: Statement, connection: Connection) -> Effect:
         changes: set[str] = set()
         assigns, is_repeatable = set(statement.assigns), True
         followed: set[Indirection] = set()

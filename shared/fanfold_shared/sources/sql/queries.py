@@ -1,8 +1,8 @@
-"""The statements that read one segment. Each is built once, and takes its bounds as parameters."""
+"""The statements that read a segment. Each is built once, and takes its bounds as parameters."""
 
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
 
@@ -31,13 +31,22 @@ LIMIT, OFFSET, CEILING = "fanfold_limit", "fanfold_offset", "fanfold_ceiling"
 _COMPARE = {"=": operator.eq, ">": operator.gt, "<": operator.lt, "<=": operator.le}
 
 
+class Joined(NamedTuple):
+    """Consecutive segments, which one statement reads in turn until it has enough rows."""
+
+    segments: list[Segment]
+
+
+Part = Segment | Joined
+
+
 class Queries:
     """A result row holds the user's columns, then hidden ones: its keys, and its group's rank."""
 
     def __init__(self, layout: Layout, frame: Frame, group_length: int, where: Column | None):
         self._layout, self._frame, self._where = layout, frame, where
         self._group_length = group_length
-        self._filtered: dict[Any, Select] = {}
+        self._filtered: dict[Any, Any] = {}
         self.keys = [layout.key(name) for name in frame.columns]
         self.unit = self.keys[:group_length] or self.keys
         self.locks_first = self.keys[0].on_postgres
@@ -59,33 +68,75 @@ class Queries:
             trailing if self.hidden else {key.name: places[key.column] for key in read}
         )
 
-    def statement(self, purpose: Purpose, segment: Segment) -> tuple[Select, dict[str, Any]]:
-        pattern = tuple((test.place, test.operator) for test in segment)
-        if (statement := self._filtered.get((purpose, pattern))) is None:
-            frame, shared = self._frame, self._layout.statements
-            form = (purpose, pattern, frame.columns, frame.end is None, self._group_length)
-            if (statement := shared.get(form)) is None:
-                statement = shared[form] = self._build(purpose, segment)
-            if index := self._index_to_force(segment):
-                quoted = self._layout.dialect.identifier_preparer.quote_identifier(index)
-                hint = f"FORCE INDEX ({quoted})".replace("%", "%%")
-                statement = statement.with_hint(self.keys[0].table, hint)
-            if self._where is not None and purpose not in ("unfiltered", "stride"):
-                statement = statement.where(self._where)
-            if purpose == "count":
-                statement = sa.select(sa.func.count()).select_from(statement.subquery())
-            elif purpose == "total_size":
-                sizes = statement.subquery().c.fanfold_size
-                statement = sa.select(sa.func.count(), sa.func.sum(sizes))
-            self._filtered[purpose, pattern] = statement
+    def joined(self, segments: list[Segment]) -> Sequence[Part]:
+        """The segments as one part, where that is possible. It takes no locks.
+
+        PostgreSQL runs the branches of a UNION ALL in order if each has a LIMIT, which rules out
+        parallel workers. Only a foreign table could answer out of turn, and that has no index.
+        """
+        can_join = (
+            len(segments) > 1
+            and self._layout.column_places  # the ORM's options would not reach into a UNION
+            and not self._group_length
+            and all(key.on_postgres and key.facts.indexes for key in self.keys)
+        )
+        return [Joined(segments)] if can_join else segments
+
+    def statement(self, purpose: Purpose, part: Part) -> tuple[Select, dict[str, Any]]:
+        segments = part.segments if isinstance(part, Joined) else [part]
+        frame, patterns = self._frame, tuple(map(_pattern_of, segments))
+        form = (purpose, patterns, frame.columns, frame.end is None, self._group_length)
+        # With no filter of its own, it can serve the run's other shards too.
+        known = self._layout.statements if self._where is None else self._filtered
+        if (statement := known.get(form)) is None:
+            statement = known[form] = self._whole(purpose, segments)
         parameters = {
-            f"fanfold_{number}": self.keys[test.place].bound(test.value)
+            f"fanfold_{branch}_{number}": self.keys[test.place].bound(test.value)
+            for branch, segment in enumerate(segments)
             for number, test in enumerate(segment)
             if test.operator in _COMPARE
         }
-        if self._frame.end is not None:
-            parameters[CEILING] = self._capped.bound(self._frame.end)
+        if frame.end is not None:
+            parameters[CEILING] = self._capped.bound(frame.end)
         return statement, parameters
+
+    def _whole(self, purpose: Purpose, segments: list[Segment]) -> Any:
+        is_seek = purpose == "seek" and len(segments) > 1
+        branches = [
+            self._branch("keys" if is_seek else purpose, *each) for each in enumerate(segments)
+        ]
+        offset, statement = sa.bindparam(OFFSET, type_=sa.BigInteger), branches[0]
+        if is_seek:
+            statement = sa.union_all(*(each.limit(offset + 1) for each in branches))
+            statement = statement.limit(1).offset(offset)
+        elif len(branches) > 1:
+            limit = None if purpose == "count" else sa.bindparam(LIMIT, type_=sa.Integer)
+            statement = sa.union_all(*branches).limit(limit)
+        if purpose == "count":
+            return sa.select(sa.func.count()).select_from(statement.subquery())
+        if purpose == "total_size":
+            return sa.select(sa.func.count(), sa.func.sum(statement.subquery().c.fanfold_size))
+        return statement.execution_options(**branches[0].get_execution_options())
+
+    def _branch(self, purpose: Purpose, branch: int, segment: Segment) -> Any:
+        frame, shared = self._frame, self._layout.statements
+        form = (
+            branch,
+            purpose,
+            _pattern_of(segment),
+            frame.columns,
+            frame.end is None,
+            self._group_length,
+        )
+        if (statement := shared.get(form)) is None:
+            statement = shared[form] = self._build(purpose, branch, segment)
+        if index := self._index_to_force(segment):
+            quoted = self._layout.dialect.identifier_preparer.quote_identifier(index)
+            hint = f"FORCE INDEX ({quoted})".replace("%", "%%")
+            statement = statement.with_hint(self.keys[0].table, hint)
+        if self._where is not None and purpose not in ("unfiltered", "stride"):
+            statement = statement.where(self._where)
+        return statement
 
     def from_table_alone(self, key: tuple[Any, ...]) -> Select | None:
         """Reads an item that has dropped out of a join or a subquery, where that can be done."""
@@ -109,16 +160,16 @@ class Queries:
         is_held = segment[0].operator in ("=", "null") or index.columns[0] != first.reflected.name
         return index.name if is_held else None
 
-    def _build(self, purpose: Purpose, segment: Segment) -> Select:
+    def _build(self, purpose: Purpose, branch: int, segment: Segment) -> Select:
         if purpose in ("sizes", "total_size"):
-            return self._build_sizes(segment)
+            return self._build_sizes(branch, segment)
         with_items = purpose in ("items", "locked", "unfiltered")
         statement = self._layout.select if with_items else self._layout.bare
         if purpose == "unfiltered":
             statement = self._layout.unfiltered
         elif purpose == "stride":
             statement, purpose = selects.without_columns(self._layout.unfiltered), "seek"
-        statement = statement.where(*self._conditions(segment))
+        statement = statement.where(*self._conditions(branch, segment))
         if not with_items:
             statement = statement.add_columns(
                 *readers(self.unit if purpose == "seek" else self.keys)
@@ -145,12 +196,13 @@ class Queries:
             return statement
         return statement.limit(sa.bindparam(LIMIT, type_=sa.Integer))
 
-    def _build_sizes(self, segment: Segment) -> Select:
+    def _build_sizes(self, branch: int, segment: Segment) -> Select:
         layout = self._layout
         size = (layout.widths.measured + layout.widths.declared).label("fanfold_size")
         keys = [key.column for key in self.keys if layout.is_grouped]  # DISTINCT must see them
         sizes = layout.bare.with_only_columns(size, *keys, maintain_column_froms=True)
-        sizes = sizes.where(*self._conditions(segment)).order_by(*self._order("sizes", segment))
+        sizes = sizes.where(*self._conditions(branch, segment))
+        sizes = sizes.order_by(*self._order("sizes", segment))
         return sizes.limit(sa.bindparam(LIMIT, type_=sa.Integer))
 
     def _order(self, purpose: Purpose, segment: Segment) -> list[Column]:
@@ -160,11 +212,11 @@ class Queries:
         held = sum(test.operator in ("=", "null") for test in segment)
         return [key.column for key in (keys if keys[0].on_postgres else keys[held:])]
 
-    def _conditions(self, segment: Segment) -> Iterator[Column]:
+    def _conditions(self, branch: int, segment: Segment) -> Iterator[Column]:
         for number, test in enumerate(segment):
             column = self.keys[test.place].column
             if test.operator in _COMPARE:
-                bound = sa.bindparam(f"fanfold_{number}", type_=AS_STORED)
+                bound = sa.bindparam(f"fanfold_{branch}_{number}", type_=AS_STORED)
                 yield _COMPARE[test.operator](as_stored(column), bound)
             else:
                 yield column.is_(None) if test.operator == "null" else column.is_not(None)
@@ -180,6 +232,10 @@ class Queries:
                 below = as_stored(capped.column) <= sa.bindparam(CEILING, type_=AS_STORED)
                 # SQLite reads both sides of an OR in full, and sorts them.
                 yield sa.or_(below, is_null) if capped.nullable and not tested else below
+
+
+def _pattern_of(segment: Segment) -> tuple[tuple[int, str], ...]:
+    return tuple((test.place, test.operator) for test in segment)
 
 
 def readers(

@@ -17,7 +17,7 @@ from fanfold_shared.sources.positions import Frame, Key, describe_key
 from fanfold_shared.sources.protocol import Level, Reach, Site, Survey
 from fanfold_shared.sources.sql import ordering, queries, refusals
 from fanfold_shared.sources.sql.columns import canonical
-from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Purpose, Queries
+from fanfold_shared.sources.sql.queries import LIMIT, OFFSET, Part, Purpose, Queries
 from fanfold_shared.sources.sql.records import record_type, records
 from fanfold_shared.sources.sql.row_slice import RowSlice
 from fanfold_shared.sources.sql.segments import Segment, equal_to, segments
@@ -90,6 +90,11 @@ class RowsLevel(Level):
     def _segments(self, after: Key, upto: Key) -> list[Segment]:
         return list(segments(self._queries.keys, after, upto, self._same_text))
 
+    def _parts(self, after: Key, upto: Key, txn: BatchTransaction | None = None) -> Sequence[Part]:
+        """What needs a statement of its own."""
+        parts = self._segments(after, upto)
+        return parts if self._locks(txn) else self._queries.joined(parts)
+
     def _same_text(self, prefix: Key, other: str) -> bool | None:
         if self._last_compared and self._last_compared[:2] == (prefix, other):
             return self._last_compared[2]
@@ -154,7 +159,7 @@ class RowsLevel(Level):
         else:
             # An extra row shows whether the range ends here, but it must not be locked.
             limit = size if self._locks(txn) else size + 1
-            found = self._read(self._segments(after, upto), limit, txn)
+            found = self._read(self._parts(after, upto, txn), limit, txn)
             found.ended = len(found.items) < limit
             found.shorten(size)
             found.ended = found.ended or found.key(size - 1) == upto
@@ -165,7 +170,7 @@ class RowsLevel(Level):
         widths = self.layout.widths
         if widths.measured is None:
             return min(size, max(1, MAX_PAGE_BYTES // max(1, widths.declared)))
-        rows, room, parts = 0, MAX_PAGE_BYTES, self._segments(after, upto)
+        rows, room, parts = 0, MAX_PAGE_BYTES, self._parts(after, upto)
         with self._tables.reading(self.db) as connection:
             for segment in parts:
                 limit = {LIMIT: size - rows}
@@ -193,7 +198,7 @@ class RowsLevel(Level):
         return found
 
     def _read(
-        self, parts: list[Segment], limit: int | None, txn: BatchTransaction | None
+        self, parts: Sequence[Part], limit: int | None, txn: BatchTransaction | None
     ) -> RowSlice:
         if txn and limit and self._keys_will_do(txn):
             found = self._read_keys(parts, limit)
@@ -233,7 +238,7 @@ class RowsLevel(Level):
         return self._tables.once(("horizons", self.db, key.facts.table), Horizons)
 
     def _read_segment(
-        self, execute: Execute, segment: Segment, room: dict[str, int], locks: bool
+        self, execute: Execute, segment: Part, room: dict[str, int], locks: bool
     ) -> tuple[Sequence[Any], Sequence[Any]]:
         def run(purpose: Purpose) -> sa.Result[Any]:
             statement, parameters = self._queries.statement(purpose, segment)
@@ -307,14 +312,14 @@ class RowsLevel(Level):
     def _keys(self, after: Key, upto: Key, size: int) -> RowSlice:
         # Groups are ranked before LIMIT applies, so they need a near bound.
         last = self._seek(after, upto, size + 1).key if self._group else None
-        found = self._read_keys(self._segments(after, last or upto), size + 1)
+        found = self._read_keys(self._parts(after, last or upto), size + 1)
         if last and not found.items:  # deleted since the seek
             return self._keys(last, upto, size)
         found.ended = last is None and len(found.items) <= size
         found.shorten(size)
         return found
 
-    def _read_keys(self, parts: list[Segment], limit: int) -> RowSlice:
+    def _read_keys(self, parts: Sequence[Part], limit: int) -> RowSlice:
         found = RowSlice(self, self._queries.trailing_places, bool(self._group))
         with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             for segment in parts:
@@ -339,7 +344,7 @@ class RowsLevel(Level):
         return self._stride.retrying(search)
 
     def _seek(self, after: Key, upto: Key, rows: int) -> Reach:
-        passed, parts = 0, self._segments(after, upto)
+        passed, parts = 0, self._parts(after, upto)
         with self._tables.reading_keys(self.db, self._queries.keys) as connection:
             for segment in parts:
                 statement, parameters = self._queries.statement("seek", segment)

@@ -1,9 +1,9 @@
 """Applies a run's allowance: queues the shards that it has room for, and books rows on its rate."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, case, func, select, update
+from sqlalchemy import Connection, Select, bindparam, case, func, select, update
 
 from fanfold_shared.model.allowance import LONGEST_RATE_WAIT, Allowance, has_shared_threads
 from fanfold_shared.model.next_action import ShardCount
@@ -19,7 +19,7 @@ from fanfold_shared.store.work.shards import IS_DUE, Claim
 _READY = (
     select(shards.c.id)
     .where(shards.c.run_id == bindparam("run"), shards.c.state == "ready")
-    .where(shards.c.lane == bindparam("lane"), IS_DUE)
+    .where(shards.c.lane == bindparam("in_lane"), IS_DUE)
     .limit(bindparam("room"))
     .with_for_update(skip_locked=True)
 )
@@ -33,6 +33,14 @@ _QUEUE = (
     .where(shards.c.id.in_(bindparam("ids", expanding=True)))
     .values(state="queued", queued_at=bindparam("now"))
 )
+# PostgreSQL does both in one round trip.
+_QUEUE_AT_ONCE = {
+    ready: update(shards)
+    .where(shards.c.id.in_(select(ready.cte("ready"))))
+    .values(state="queued", queued_at=bindparam("now"))
+    .returning(shards.c.id)
+    for ready in (_IN_ORDER, _LARGEST_FIRST)
+}
 _ACTIVE_IN_JOB = (
     select(func.count())
     .join_from(runs, shards, shards.c.run_id == runs.c.id)
@@ -146,12 +154,19 @@ def refill(change: Change, job: LockedJob, run: RunRow, counts: Sequence[ShardCo
             allowed -= max(min(room, due), 0)
         if room > 0 and due:
             ready = _LARGEST_FIRST if allowance.is_probing else _IN_ORDER
-            wanted = {"run": run.id, "lane": lane, "room": room}
-            if ids := list(change.execute(ready, wanted).scalars()):
-                change.execute(_QUEUE, {"ids": ids, "now": job.now})
+            wanted = {"run": run.id, "in_lane": lane, "room": room}
+            if ids := _queue(change, ready, wanted, job.now):
                 change.messages[lane] += ids
         if is_work and room > due and not job.settings.plain:
             change.notifications.add(IDLE)
+
+
+def _queue(change: Change, ready: Select[int], wanted: dict[str, Any], now: float) -> list[int]:
+    if change.store.database.is_postgres:
+        return sorted(change.execute(_QUEUE_AT_ONCE[ready], wanted | {"now": now}).scalars())
+    if ids := list(change.execute(ready, wanted).scalars()):
+        change.execute(_QUEUE, {"ids": ids, "now": now})
+    return ids
 
 
 def _free_threads(

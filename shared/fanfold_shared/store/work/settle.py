@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, bindparam, case, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    case,
+    func,
+    insert,
+    select,
+    true,
+    update,
+)
 
 from fanfold_shared.model import lanes, limits
 from fanfold_shared.model.allowance import Allowance, has_shared_threads
@@ -43,6 +53,10 @@ _COUNTS = (
     .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(UNFINISHED))
     .group_by(shards.c.kind, shards.c.lane, shards.c.state)
 )
+_GROUPS = _COUNTS.subquery()
+_RUN_AND_COUNTS = _RUN.add_columns(
+    *(each.label(f"of_shards_{each.name}") for each in _GROUPS.c)
+).outerjoin_from(runs, _GROUPS, true())
 _OF_RUN = select(shards.c.id).where(shards.c.run_id == bindparam("run"))
 _HAS_OPEN = select(
     _OF_RUN.where(shards.c.state == "ready").exists(),
@@ -64,10 +78,12 @@ _GOING = select(func.count()).where(
     runs.c.state.in_(("running", "paused")),
     runs.c.started_at.is_not(None),
 )
-_GOING_IF_ANY_WAITS = select(_GOING.scalar_subquery()).where(
-    select(runs.c.id).where(*_IS_NEXT).exists()
+_NEXT_IN_TURN = (
+    _RUNS.add_columns(_GOING.correlate(None).scalar_subquery().label("going"))
+    .where(*_IS_NEXT)
+    .order_by(runs.c.id)
+    .limit(bindparam("room"))
 )
-_NEXT_IN_TURN = _RUNS.where(*_IS_NEXT).order_by(runs.c.id).limit(bindparam("room"))
 
 
 def settle(store: Store, job_id: int, run_id: int) -> bool:
@@ -120,10 +136,8 @@ def revise(change: Change, run: RunRow, **values: Any) -> None:
 def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = False) -> None:
     """Do what `next_action` says, until the run has to wait for something or has ended."""
     while True:
-        run = read_run(change, run_id)
-        counts: list[ShardCount] = []
-        if run.state == "running":
-            _pass_threads_on(change, job, shut_out=True)
+        run, counts = _run_and_counts(change, job, run_id)
+        if run.state == "running" and _pass_threads_on(change, job, shut_out=True):
             counts = _counts(change, job, run_id)
         stranded = _stranded_lanes(change, run, counts)
         tried = allowance.rows_tried(change.connection, run_id) if run.row_limit else 0
@@ -167,17 +181,26 @@ def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = Fals
             case Action.SUCCEED | Action.FAIL:
                 end(change, job, run, "succeeded" if action is Action.SUCCEED else "failed")
                 admit(change, job)
-        return _pass_threads_on(change, job, shut_out=False)
+        _pass_threads_on(change, job, shut_out=False)
+        return
+
+
+def _run_and_counts(change: Change, job: LockedJob, run_id: int) -> tuple[RunRow, list[ShardCount]]:
+    rows = change.execute(_RUN_AND_COUNTS, {"run": run_id, "now": job.now}).all()
+    counts = [ShardCount(*row[-len(_GROUPS.c) :]) for row in rows if row.of_shards_kind]
+    return rows[0], counts if rows[0].state == "running" else []
 
 
 def _counts(change: Change, job: LockedJob, run_id: int) -> list[ShardCount]:
     return [ShardCount(*row) for row in change.execute(_COUNTS, {"run": run_id, "now": job.now})]
 
 
-def _pass_threads_on(change: Change, job: LockedJob, *, shut_out: bool) -> None:
-    """Offer what is free of a shared `concurrency` to the job's runs, oldest first."""
-    for run_id in allowance.next_in_line(change, job, shut_out=shut_out):
-        allowance.refill(change, job, read_run(change, run_id), _counts(change, job, run_id))
+def _pass_threads_on(change: Change, job: LockedJob, *, shut_out: bool) -> bool:
+    """Offer what is free of a shared `concurrency` to the runs in line. False if there is none."""
+    in_line = allowance.next_in_line(change, job, shut_out=shut_out)
+    for run_id in in_line:
+        allowance.refill(change, job, *_run_and_counts(change, job, run_id))
+    return bool(in_line)
 
 
 def _wait_for_turn(change: Change, job: LockedJob, run: RunRow) -> None:
@@ -279,10 +302,13 @@ def cancel_shards(change: Change, run_id: int, *which: ColumnElement[bool]) -> N
 def admit(change: Change, job: LockedJob) -> None:
     """Start the job's waiting runs, oldest first, as far as `max_runs` allows."""
     this = {"job": job.id, "now": job.now}
-    going = change.execute(_GOING_IF_ANY_WAITS, this).scalar()
-    if going is None or (room := job.settings.max_runs - going) <= 0:
+    # Seldom do more than two wait, and the first read also tells how much room there is.
+    waiting = change.execute(_NEXT_IN_TURN, this | {"room": 2}).all()
+    if not waiting or (room := job.settings.max_runs - waiting[0].going) <= 0:
         return
-    for run in change.execute(_NEXT_IN_TURN, this | {"room": room}).all():
+    if room > len(waiting) > 1:
+        waiting = change.execute(_NEXT_IN_TURN, this | {"room": room}).all()
+    for run in waiting[:room]:
         wake_at = job.now + (SETTLE_SECONDS if run.home else _QUEUED_SECONDS)
         start = {"state": "running", "wake_at": wake_at, "progressed_at": job.now}
         write_run(change, run.id, started_at=run.started_at or job.now, **start)

@@ -114,6 +114,7 @@ _PROGRESSED = {
 }
 _UNMOVED = _OWNED.where(shards.c.checkpoints == bindparam("previous"))
 _CHECKPOINT = _UNMOVED.values(_PROGRESSED)
+_LAST_CHECKPOINT = _CHECKPOINT.values(state="closed", ended_at=NOW)
 # A batch that commits in another database counts even if its run was cancelled meanwhile.
 _FOLLOW = _AT_EPOCH.where(shards.c.state != "done").values(_PROGRESSED)
 _LEAVE = _OWNED.values(ended_at=NOW, not_before=NOW + bindparam("delay", type_=Double))
@@ -134,11 +135,13 @@ def _fenced(connection: Executes, write: Update, claim: Claim, **values: Any) ->
         raise claim.lost()
 
 
-def checkpoint(connection: Executes, claim: Claim, progress: Progress) -> None:
+def checkpoint(
+    connection: Executes, claim: Claim, progress: Progress, write: Update = _CHECKPOINT
+) -> None:
     """Move the cursor, in the transaction that holds the handler's writes."""
     _fenced(
         connection,
-        _CHECKPOINT,
+        write,
         claim,
         previous=claim.progress.checkpoints,
         crashes=claim.crashes,
@@ -181,11 +184,12 @@ def begin_trial(store: Store, claim: Claim) -> None:
 def plan(change: Change, claim: Claim, children: Sequence[Child]) -> Progress:
     """Create the shards just past a planner's cursor, and move the cursor past them.
 
-    If they reach the end of the range, the caller closes the shard in the same transaction.
+    If they reach the end of the range, that closes the shard.
     """
     before = claim.progress
     progress = before._replace(cursor=children[-1].upto, checkpoints=before.checkpoints + 1)
-    checkpoint(change.connection, claim, progress)
+    write = _LAST_CHECKPOINT if progress.cursor == claim.upto else _CHECKPOINT
+    checkpoint(change.connection, claim, progress, write)
     _add(change, claim, before.cursor, children, "plan")
     return progress
 

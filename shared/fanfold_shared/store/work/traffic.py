@@ -46,6 +46,12 @@ _NTH_QUEUED = _IN_LANES.offset(bindparam("before")).limit(1)
 _OVERDUE = _QUEUED.where(shards.c.queued_at < NOW - bindparam("seconds", type_=Double)).limit(
     bindparam("most")
 )
+_READY = select(func.count()).select_from(
+    select(shards.c.id)
+    .where(shards.c.run_id == bindparam("run"), shards.c.state == "ready", IS_DUE)
+    .limit(bindparam("most"))
+    .subquery()
+)
 _CHILDREN = select(func.count()).where(
     shards.c.run_id == bindparam("run"), shards.c.parent_id == bindparam("parent")
 )
@@ -117,6 +123,11 @@ def has_queued(store: Store, lanes: list[str], count: int) -> bool:
     with store.reading() as connection:
         wanted = {"namespace": store.namespace, "lanes": lanes, "before": count - 1}
         return connection.execute(_NTH_QUEUED, wanted).first() is not None
+
+
+def ready_of(store: Store, run_id: int, most: int) -> int:
+    with store.reading() as connection:
+        return connection.execute(_READY, {"run": run_id, "most": most}).scalar_one()
 
 
 def children_of(store: Store, run_id: int, parent_id: int) -> int:
