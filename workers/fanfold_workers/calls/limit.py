@@ -12,6 +12,8 @@ _FIRST_GROWTH = 0.03  # a second, after it has. This in turn grows fourfold each
 _OVERLOAD = 2.0  # times the latency that the service has when it is not busy
 _JITTER_SECONDS = 0.02  # a rise that is smaller says nothing of the service
 _MARGIN = 0.98  # of what the service took before it refused
+_BURST = 0.3  # a guess at the part of a rest that a service lets its callers make up for
+_SLACK = 1.15
 # Each refusal costs a rest, so the limit then stays put for this many times as long.
 _HOLD = 15
 _LONGEST_HOLD_SECONDS = 60.0
@@ -36,14 +38,20 @@ class Refusal(NamedTuple):
     in_flight: int  # without those that it refused
     rate: float  # calls a second, over as long as the rest and at least a second
     worked: float  # seconds since the rest before
+    taken: int  # calls in those seconds
+
+    @property
+    def sustained(self) -> float:
+        """Calls a second, with the rest."""
+        return self.taken / (self.worked + self.rest)
 
 
-class Cut(NamedTuple):
-    """A cut for rising latency, whose effect is not known yet."""
+class Overload(NamedTuple):
+    """The worst round since latency rose. The limit is cut until it falls again."""
 
-    factor: float
-    throughput: float  # before it
-    has_settled: bool = False  # the calls from before it have ended
+    calls: float
+    median: float
+    is_settling: bool = True  # calls from before the last cut are still ending
 
 
 class Limit(NamedTuple):
@@ -53,14 +61,14 @@ class Limit(NamedTuple):
     unloaded: float = math.inf  # the lowest median latency
     growth: float | None = None  # None while it ramps up
     hold: float = 0.0  # the seconds until it may grow again
-    cut: Cut | None = None
+    overload: Overload | None = None
+    refusal: Refusal | None = None  # the last
 
     @property
     def pace(self) -> float:
-        """Starts a second. Even with no rate, calls do not all start at once after a rest."""
-        if self.growth is None or not self.latency:
-            return self.rate
-        return min(self.rate, 1.5 * self.calls / self.latency)
+        """Starts a second. Even with no rate they are spread out, as few services take a burst."""
+        latency = min(self.latency, _OVERLOAD * self.unloaded)
+        return min(self.rate, _SLACK * self.calls / latency) if latency else self.rate
 
     @property
     def round_calls(self) -> float:
@@ -71,26 +79,29 @@ class Limit(NamedTuple):
         ended = seen.answers + seen.timeouts + seen.errors
         limit = self._replace(hold=max(self.hold - seen.seconds, 0))
         if seen.timeouts > ended / 20 or seen.errors > ended / 2:
-            return limit._scaled(0.5)._replace(growth=_FIRST_GROWTH, cut=None)
+            return limit._scaled(0.5)._replace(growth=_FIRST_GROWTH)
         limit = limit._replace(
             latency=(self.latency + seen.mean) / 2 if self.latency else seen.mean,
             unloaded=min(self.unloaded, seen.median),
-            cut=None,
         )
-        throughput = seen.answers / seen.seconds
-        if cut := self.cut:
-            if not cut.has_settled:
-                return limit._replace(cut=cut._replace(has_settled=True))
-            if throughput < cut.throughput * (1 + cut.factor) / 2:
-                # Fewer calls were no quicker, so the latency is not of this job's making.
-                return limit._scaled(1 / cut.factor)._replace(unloaded=seen.median, growth=1)
-        load = seen.median / (limit.unloaded + _JITTER_SECONDS)
-        if load > _OVERLOAD:
-            factor = max(0.7 * _OVERLOAD / load, 0.5)
-            return limit._scaled(factor)._replace(growth=_FIRST_GROWTH, cut=Cut(factor, throughput))
-        if self.hold or not seen.was_limited:
-            return limit
-        return limit._grown(seen.seconds, most)
+        if self.overload and self.overload.is_settling:
+            return limit._replace(overload=self.overload._replace(is_settling=False))
+        if seen.median > _OVERLOAD * (limit.unloaded + _JITTER_SECONDS):
+            return limit._overloaded(seen.median)
+        limit = limit._replace(overload=None)
+        return limit if self.hold or not seen.was_limited else limit._grown(seen.seconds, most)
+
+    def _overloaded(self, median: float) -> "Limit":
+        worst = self.overload
+        if not worst or median > 1.25 * worst.median:
+            worst = Overload(self.calls, median)
+        elif self.calls <= max(worst.calls / 3, 1) and median > 0.75 * worst.median:
+            # Far fewer calls are no quicker, so the latency is not of this job's making.
+            restored = self._scaled(worst.calls / self.calls)
+            return restored._replace(unloaded=median, overload=None, growth=1)
+        factor = max(0.7 * _OVERLOAD * (self.unloaded + _JITTER_SECONDS) / median, 0.5)
+        overload = worst._replace(is_settling=True)
+        return self._scaled(factor)._replace(growth=_FIRST_GROWTH, overload=overload)
 
     def _grown(self, seconds: float, most: float) -> "Limit":
         factor, growth = _RAMP, self.growth
@@ -102,20 +113,26 @@ class Limit(NamedTuple):
         )
 
     def _scaled(self, factor: float) -> "Limit":
-        return self._replace(calls=max(self.calls * factor, 1), rate=self.rate * max(factor, 0.7))
+        slowest = min(self.rate, 1)
+        return self._replace(calls=max(self.calls * factor, 1), rate=max(self.rate * factor, slowest))
 
     def after_refusal(self, seen: Refusal) -> "Limit":
         """A service counts either connections or calls a second, and does not say which."""
         hold = min(_HOLD * max(seen.rest, self.latency), _LONGEST_HOLD_SECONDS)
-        limit = self._replace(growth=_FIRST_GROWTH, hold=hold, cut=None)
-        if not (seen.rate and seen.in_flight + self.latency):
-            return limit._scaled(0.5)._replace(hold=0)  # it took nothing, so there is no measure
+        limit = self._replace(growth=_FIRST_GROWTH, hold=hold, overload=None, refusal=seen)
+        if not (seen.taken and seen.rate):  # so there is nothing to measure
+            return limit._scaled(0.5)._replace(hold=0, refusal=self.refusal)
         was_filling = seen.worked < self.latency and seen.in_flight < 0.8 * self.calls
         was_growing = not self.hold and self.rate == math.inf
-        if seen.in_flight and (was_filling or was_growing or not self.latency):
-            return limit._replace(calls=max(int(_MARGIN * seen.in_flight), 1), rate=math.inf)
-        rate = _MARGIN * seen.rate
-        if self.hold and 0.9 * self.rate < rate:
-            # It allows bursts, or its quota has fallen. Neither shows the quota, so feel for it.
-            rate, hold = 0.9 * self.rate, min(seen.worked, hold)
+        if not self.latency or (seen.in_flight and (was_filling or was_growing)):
+            return limit._replace(calls=max(round(_MARGIN * seen.in_flight), 1), rate=math.inf)
+        rate, last, span = _MARGIN * seen.rate, self.refusal or seen, max(seen.rest, 1)
+        # The same count twice, and in less time than it is taken over, is the quota itself.
+        is_quota = seen.worked < span and math.isclose(seen.rate, last.rate, rel_tol=0.05)
+        if self.hold and not is_quota:
+            # It allows bursts, or its quota has fallen. The sooner it refused, the further off.
+            rate = seen.taken / (seen.worked + _BURST * span)
+            is_rest_free = math.isclose(seen.sustained, last.sustained, rel_tol=0.02)
+            if is_rest_free or seen.worked < seen.rest / 2:
+                hold = min(seen.worked, hold)
         return limit._replace(calls=1.5 * rate * self.latency + 1, rate=rate, hold=hold)

@@ -22,8 +22,7 @@ class Meter:
         self.failures_in_a_row = 0
         self.was_limited = False
         self.rest_until = -math.inf
-        self._starts: deque[float] = deque(maxlen=_STARTS_REMEMBERED)
-        self._resumed_at = now
+        self._starts: deque[float] = deque(maxlen=_STARTS_REMEMBERED)  # since the last rest
         self._refusal: Refusal | None = None  # it is judged at the rest's end, when all are in
         self._begin_round(now)
 
@@ -69,9 +68,11 @@ class Meter:
         self.counts.refusals += 1
         self._rest(now, max(seconds, _SHORTEST_REST_SECONDS))
         assert self._refusal
-        _, in_flight, rate, _ = seen = self._refusal
+        seen = self._refusal
         self._refusal = seen._replace(
-            in_flight=max(in_flight - 1, 0), rate=max(rate - 1 / max(seen.rest, 1), 0)
+            in_flight=max(seen.in_flight - 1, 0),
+            rate=max(seen.rate - 1 / max(seen.rest, 1), 0),
+            taken=max(seen.taken - 1, 0),
         )
         self.in_flight -= 1
 
@@ -85,7 +86,8 @@ class Meter:
         if not self._refusal:
             span = max(seconds, 1)
             rate = sum(start > now - span for start in self._starts) / span
-            self._refusal = Refusal(seconds, self.in_flight, rate, now - self._resumed_at)
+            worked = now - self._starts[0] if self._starts else 0
+            self._refusal = Refusal(seconds, self.in_flight, rate, worked, len(self._starts))
             self._starts.clear()
 
     def resume(self, now: float) -> None:
@@ -94,5 +96,4 @@ class Meter:
             if self._latencies and not self.limit.latency:
                 self.limit = self.limit._replace(latency=fmean(self._latencies))
             self.limit, self._refusal = self.limit.after_refusal(self._refusal), None
-            self._resumed_at = now
             self._begin_round(now)

@@ -1,0 +1,1 @@
+"""A paid call for every row, to a local service whose limit the job is not told."""
