@@ -29,7 +29,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def dumps(value: Any) -> str:
     """One line of ASCII. A time zone is kept as its offset at that moment."""
     try:
-        return json.dumps(_tagged(value), separators=(",", ":"))
+        return _ENCODER.encode(_tagged(value))
     except RecursionError:
         raise UsageError("Cannot store a value that holds itself or is nested this deep.") from None
 
@@ -75,4 +75,5 @@ def _untagged(mapping: dict[str, Any]) -> Any:
     return mapping
 
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _DECODER = json.JSONDecoder(object_hook=_untagged)

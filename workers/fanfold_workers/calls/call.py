@@ -1,8 +1,8 @@
 """One row's call, its `ctx`, and the queue in which a shard's calls wait for their turn."""
 
+import asyncio
 import math
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -21,6 +21,7 @@ class Reading(NamedTuple):
     """A row as it was last read ahead."""
 
     page: Page
+    ctx: "CallContext"
     number: int  # in the page
     fingerprint: str
     size: int  # in bytes
@@ -37,6 +38,8 @@ class Call:
     is_urgent: bool = False  # the cursor waits for it, so it starts even when others may not
     attempts: int = 0
     began: float = 0.0
+    task: asyncio.Task[None] | None = None
+    is_running: bool = False
     result: Result | None = None
     error: BaseException | None = None
 
@@ -48,8 +51,7 @@ class Call:
 class Queue:
     """What a shard's thread and the event loop share. Each number has only one writer."""
 
-    context: Callable[[Page], "CallContext"]
-    woken: threading.Event
+    woken: threading.Event = field(default_factory=threading.Event)
     retries_in_place: bool = True
     is_stopped: bool = False
     waiting: list[Call] = field(default_factory=list)  # a heap

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -28,16 +29,19 @@ _PACING_SECONDS = 0.02  # starts may catch up by this much, as timers fire late
 
 
 class Caller:
-    def __init__(self, job: Job, tell_of_rest: Callable[[float], object]) -> None:
+    def __init__(
+        self, job: Job, tell_of_rest: Callable[[float], object], clean_up: Callable[[], None]
+    ) -> None:
         self.meter = Meter(time.monotonic())
         self.meter.most = running.most_tasks()
         self.share = 0.0  # of `.map(concurrency=)`
         self.queues: deque[Queue] = deque()
         self._job = job
         self._tell_of_rest = tell_of_rest
+        self._clean_up = clean_up
         self._told_until = 0.0
         self._loop = running.event_loop()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._is_watching = False
         self._turns = count()
         self._timer: asyncio.TimerHandle | None = None
         self._next_start = 0.0
@@ -90,7 +94,7 @@ class Caller:
         if now < meter.rest_until:
             return self._start_later(meter.rest_until - now)
         meter.resume(now)
-        most, gap = min(meter.limit.calls, meter.most, self.share), 1 / meter.limit.pace
+        most, gap = min(meter.limit.calls, meter.most, self.share), meter.gap
         while queue := self._next_queue():
             if meter.in_flight + 1 > most:
                 meter.was_limited |= most == meter.limit.calls
@@ -132,30 +136,40 @@ class Caller:
             queue.woken.set()
         self.queues.rotate()
         self.meter.started(now)
-        self._tasks.add(task := self._loop.create_task(self._make(call, now)))
-        task.add_done_callback(self._tasks.discard)
+        call.task = self._loop.create_task(self._make(call, now))
+        if not self._is_watching:
+            self._cancel_overdue()
+
+    def _cancel_overdue(self) -> None:
+        """One timer for all calls, since one for each would cost as much as the rest of its path."""
+        timeout, now = self._job.timeout or math.inf, time.monotonic()
+        out = [call for queue in self.queues for call in queue.out]
+        for call in out:
+            # A task that is cancelled before its first step would never report its end.
+            if now - call.began > timeout and call.task and call.is_running:
+                call.task.cancel()
+        if is_watching := bool(out):
+            self._loop.call_later(min(timeout / 10, 1), self._cancel_overdue)
+        self._is_watching = is_watching
 
     async def _make(self, call: Call, began: float) -> None:
-        page, number, fingerprint, *_ = call.row
-        deadline = asyncio.timeout(self._job.timeout)
+        page, ctx, number, fingerprint, _, _ = call.row
+        call.is_running = True
         try:
             assert page.call
-            arguments = page.items[number], call.queue.context(page)
-            async with deadline:
-                if page.call.is_async:
-                    value = await page.call.function(*arguments)
-                else:
-                    self.meter.most = min(self.meter.most, running.MOST_THREADS)
-                    value = await running.on_thread(page.call.function, *arguments)
+            function, is_async, _ = page.call
+            if is_async:
+                value = await function(page.items[number], ctx)
+            else:
+                self.meter.most = min(self.meter.most, running.MOST_THREADS)
+                value = await running.on_thread(function, (page.items[number], ctx), self._clean_up)
             result = Result.of(value, fingerprint)
         except RetryAfter as error:
             self._after_refusal(call, error.seconds * self._job.rests_as_asked)
         except GeneratorExit:  # the interpreter is ending
             raise
         except BaseException as error:
-            if deadline.expired():
-                error.args = (f"The call took longer than its timeout of {self._job.timeout:g} s.",)
-            self._after_failure(call, error, began)
+            self._after_failure(call, self._explained(error, began), began)
         else:
             self.meter.answered(began, time.monotonic())
             self._result_bytes = max(result.size, 0.99 * self._result_bytes)
@@ -164,9 +178,17 @@ class Caller:
             call.result, call.state = result, "answered"
         queue = call.queue  # only now, since a call can move to another while it is out
         queue.out.discard(call)
+        call.task, call.is_running = None, False
         self.start_calls()
         if not queue.out:
             queue.woken.set()
+
+    def _explained(self, error: BaseException, began: float) -> BaseException:
+        timeout = self._job.timeout or math.inf
+        if not isinstance(error, asyncio.CancelledError) or time.monotonic() - began < timeout:
+            return error
+        late = TimeoutError(f"The call took longer than its timeout of {timeout:g} s.")
+        return late.with_traceback(error.__traceback__)
 
     def _after_refusal(self, call: Call, seconds: float) -> None:
         now = time.monotonic()

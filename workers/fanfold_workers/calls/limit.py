@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 _RAMP = 2.5  # a round's growth, until the service first pushes back
 _FIRST_GROWTH = 0.03  # a second, after it has. This in turn grows fourfold each second.
+_GROWTH_AFTER_OVERLOAD = 0.25  # more, since too many calls then only wait, and cost no rest
 _OVERLOAD = 2.0  # times the latency that the service has when it is not busy
 _JITTER_SECONDS = 0.02  # a rise that is smaller says nothing of the service
+_SHORTEST_ROUND_SECONDS = 0.05
 _MARGIN = 0.98  # of what the service took before it refused
 _BURST = 0.3  # a guess at the part of a rest that a service lets its callers make up for
 _SLACK = 1.15
@@ -75,6 +77,12 @@ class Limit(NamedTuple):
         """How many calls end in a round."""
         return self.calls / 2 if self.growth is None else max(self.calls, min(4 * self.calls, 16))
 
+    @property
+    def round_seconds(self) -> float:
+        """The least that a round takes. After a cut, the slow calls from before it must end."""
+        is_settling = self.overload and self.overload.is_settling
+        return max(self.latency if is_settling else 0, _SHORTEST_ROUND_SECONDS)
+
     def after_round(self, seen: Round, most: float) -> "Limit":
         ended = seen.answers + seen.timeouts + seen.errors
         limit = self._replace(hold=max(self.hold - seen.seconds, 0))
@@ -99,9 +107,9 @@ class Limit(NamedTuple):
             # Far fewer calls are no quicker, so the latency is not of this job's making.
             restored = self._scaled(worst.calls / self.calls)
             return restored._replace(unloaded=median, overload=None, growth=1)
-        factor = max(0.7 * _OVERLOAD * (self.unloaded + _JITTER_SECONDS) / median, 0.5)
+        factor = max(0.9 * _OVERLOAD * (self.unloaded + _JITTER_SECONDS) / median, 0.5)
         overload = worst._replace(is_settling=True)
-        return self._scaled(factor)._replace(growth=_FIRST_GROWTH, overload=overload)
+        return self._scaled(factor)._replace(growth=_GROWTH_AFTER_OVERLOAD, overload=overload)
 
     def _grown(self, seconds: float, most: float) -> "Limit":
         factor, growth = _RAMP, self.growth
@@ -114,7 +122,9 @@ class Limit(NamedTuple):
 
     def _scaled(self, factor: float) -> "Limit":
         slowest = min(self.rate, 1)
-        return self._replace(calls=max(self.calls * factor, 1), rate=max(self.rate * factor, slowest))
+        return self._replace(
+            calls=max(self.calls * factor, 1), rate=max(self.rate * factor, slowest)
+        )
 
     def after_refusal(self, seen: Refusal) -> "Limit":
         """A service counts either connections or calls a second, and does not say which."""

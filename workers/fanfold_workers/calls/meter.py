@@ -7,7 +7,6 @@ from statistics import fmean, median
 from fanfold_shared.model.call_figures import Counts
 from fanfold_workers.calls.limit import Limit, Refusal, Round
 
-_SHORTEST_ROUND_SECONDS = 0.05
 _SHORTEST_REST_SECONDS = 0.02  # so that RetryAfter(0) does not spin
 _ECHO_SECONDS = 0.25  # a rest that ends this near to the known one is the same rest
 _STARTS_REMEMBERED = 100_000
@@ -28,6 +27,8 @@ class Meter:
 
     def _begin_round(self, now: float) -> None:
         self._round_began = now
+        self.gap = 1 / self.limit.pace  # between two starts
+        self._round_calls, self._round_seconds = self.limit.round_calls, self.limit.round_seconds
         self._latencies: list[float] = []
         self._timeouts = self._errors = 0
         self.was_limited = False
@@ -55,7 +56,7 @@ class Meter:
         self.in_flight -= 1
         latencies, seconds = self._latencies, now - self._round_began
         ended = len(latencies) + self._timeouts + self._errors
-        if ended < self.limit.round_calls or seconds < _SHORTEST_ROUND_SECONDS or self._refusal:
+        if ended < self._round_calls or seconds < self._round_seconds or self._refusal:
             return
         typical = (median(latencies), fmean(latencies)) if latencies else (0.0, 0.0)
         seen = Round(

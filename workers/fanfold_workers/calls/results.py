@@ -68,14 +68,21 @@ def fingerprint(row_contents: bytes) -> str:
 
 def _parts(value: Any, depth: int = 2) -> Any:
     """An ORM object's loaded columns, with those of the objects that were loaded with it."""
-    state = getattr(value, "_sa_instance_state", None)
-    if state is None:
-        return getattr(value, "__dict__", None) or repr(value)
-    loaded, mapper = state.dict, state.mapper
-    parts = [loaded[each.key] for each in mapper.column_attrs if each.key in loaded]
-    for each in mapper.relationships if depth else ():
-        if (related := loaded.get(each.key)) is not None:
-            objects = related.values() if isinstance(related, Mapping) else related
-            objects = objects if each.uselist else [related]
-            parts.append(sorted(contents(_parts(one, depth - 1)).hex() for one in objects))
-    return parts
+    loaded: dict[str, Any] = getattr(value, "__dict__", {})
+    if state := loaded.get("_sa_instance_state"):
+        own = [loaded[each.key] for each in state.mapper.column_attrs if each.key in loaded]
+        related = [
+            loaded[each.key] if each.uselist else [loaded[each.key]]
+            for each in state.mapper.relationships
+            if each.key in loaded
+        ]
+    elif hasattr(loaded.get("_state"), "fields_cache"):  # Django's
+        own = [loaded[name] for name in sorted(loaded) if not name.startswith("_")]
+        related = [[each] for each in loaded["_state"].fields_cache.values()]
+        related += loaded.get("_prefetched_objects_cache", {}).values()
+    else:
+        return loaded or repr(value)
+    for objects in related if depth else ():
+        listed = objects.values() if isinstance(objects, Mapping) else objects
+        own.append(sorted(fingerprint(contents(_parts(each, depth - 1))) for each in listed))
+    return own

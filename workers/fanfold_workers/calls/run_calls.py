@@ -24,7 +24,7 @@ _REPORT_SECONDS = 0.5
 
 class RunCalls:
     def __init__(self, node: Node, job: Job, row: ClaimRow) -> None:
-        self.caller = Caller(job, self._tell_of_rest)
+        self.caller = Caller(job, self._tell_of_rest, node.deployment.clean_up)
         self.kept: dict[str, Result] = {}  # by place: results that the tables cannot hold
         self.has_steady_rows = False
         self._node = node

@@ -54,7 +54,9 @@ def on_loop(function: Callable[..., Answer], *arguments: Any) -> Answer:
     return answer.result()
 
 
-async def on_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+async def on_thread(
+    function: Callable[..., Any], arguments: tuple[Any, ...], clean_up: Callable[[], None]
+) -> Any:
     """If this is cancelled, the thread is left behind to end by itself."""
     loop = asyncio.get_running_loop()
     if _idle:
@@ -63,14 +65,13 @@ async def on_thread(function: Callable[..., Any], *arguments: Any) -> Any:
     else:
         thread = HandlerThread()
     answer = thread.submit(partial(_without_stop_iteration, function, *arguments))
-    answer.set_running_or_notify_cancel()
     try:
-        value = await asyncio.wrap_future(answer)
+        value = await asyncio.shield(asyncio.wrap_future(answer))
     finally:
         if answer.done():
-            _idle[thread] = loop.call_later(_IDLE_SECONDS, _retire, thread)
+            _idle[thread] = loop.call_later(_IDLE_SECONDS, _retire, thread, clean_up)
         else:
-            thread.dismiss()
+            _retire(thread, clean_up)
     # A lambda or a decorator can hide that a function is async.
     return await value if inspect.isawaitable(value) else value
 
@@ -82,6 +83,7 @@ def _without_stop_iteration(function: Callable[..., Any], *arguments: Any) -> An
         raise RuntimeError("The call raised StopIteration.") from error
 
 
-def _retire(thread: HandlerThread) -> None:
-    del _idle[thread]
+def _retire(thread: HandlerThread, clean_up: Callable[[], None]) -> None:
+    _idle.pop(thread, None)
+    thread.submit(clean_up)
     thread.dismiss()

@@ -1,7 +1,6 @@
 """The rows just past a shard's cursor, each with its call. One shard thread has it at a time."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,7 +42,7 @@ class Window:
         """`kept` has the results that earlier shards of this process could not save."""
         self.line: list[Call] = []  # in the source's order
         self.calls: dict[str, Call] = {}  # by place. After `read_again`, not all are in the line.
-        self.queue = Queue(context, threading.Event())
+        self.queue = Queue()
         self.shelf = shelf
         self.frontier = cursor  # it has read up to here
         self.has_ended = False
@@ -55,6 +54,7 @@ class Window:
         self._caller = caller
         self._walk, walk.is_for_calls = walk, True
         self._kept = kept
+        self._context = context
         self._answered = 0  # at the line's head, as far as is known
         self._row_bytes = 0
         on_loop(caller.queues.append, self.queue)
@@ -102,11 +102,12 @@ class Window:
         if not page.items:
             return []
         self.first_call = self.first_call or page.call
+        ctx = self._context(page)
         ends, new = page.group_ends and set(page.group_ends), []
         for number, (place, (fingerprint, size)) in enumerate(
             zip(page.places(), fingerprints(page), strict=True)
         ):
-            row = Reading(page, number, fingerprint, size, not ends or number + 1 in ends)
+            row = Reading(page, ctx, number, fingerprint, size, not ends or number + 1 in ends)
             if call := self.calls.get(place):
                 call.row = row
             else:
