@@ -141,7 +141,7 @@ class Caller:
             self._cancel_overdue()
 
     def _cancel_overdue(self) -> None:
-        """One timer for all calls, since one for each would cost as much as the rest of its path."""
+        """One timer for all calls, since a timer for each is slow."""
         timeout, now = self._job.timeout or math.inf, time.monotonic()
         out = [call for queue in self.queues for call in queue.out]
         for call in out:
