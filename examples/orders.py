@@ -1,4 +1,4 @@
-"""Pending orders, checked every minute against a rate-limited payment service.
+"""Pending orders, checked every minute against a payment service whose limit is unknown.
 
 `python orders.py` starts a local stand-in for the service, and does two minutes' runs at once.
 It writes shop.db here.
@@ -15,7 +15,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from fanfold import App, Every, RetryAfter, Rows
 
 app = App(databases={"shop": "sqlite:///shop.db"})
-payments = httpx.Client(timeout=10, trust_env=False)
+payments = httpx.AsyncClient(timeout=10, trust_env=False)
 
 
 class Base(DeclarativeBase):
@@ -29,16 +29,23 @@ class Order(Base):
     state: Mapped[str] = mapped_column(default="pending")
 
 
-@app.job(schedule=Every(60), over=Rows(Order, where=Order.state == "pending", db="shop"), rate=50)
+async def charge(order, ctx):
+    # If a call fails, or its worker crashes, it is repeated with the same key.
+    headers = {"Idempotency-Key": ctx.idempotency_key(order)}
+    response = await payments.post(f"/collect/{order.id}", headers=headers)
+    if response.status_code == 429:
+        raise RetryAfter(float(response.headers["Retry-After"]))
+    return response.raise_for_status().text
+
+
+pending = Rows(Order, where=Order.state == "pending", db="shop")
+
+
+@app.job(schedule=Every(60), over=pending.map(charge))
 def collect(batch, ctx):
-    for order in batch:
-        # If this batch is done again, its calls are repeated with the same keys.
-        headers = {"Idempotency-Key": ctx.idempotency_key(order)}
-        response = payments.post(f"/collect/{order.id}", headers=headers)
-        if response.status_code == 429:
-            raise RetryAfter(float(response.headers["Retry-After"]))
-        order.state = response.raise_for_status().text  # saved with the batch's progress
-        ctx.add(order.state)
+    for order, state in batch:
+        order.state = state  # saved with the batch's progress
+        ctx.add(state)
 
 
 def main():

@@ -19,6 +19,8 @@ def outcome(order_id, attempt):
 class Gateway(ThreadingHTTPServer):
     """`POST /collect/ORDER` makes one attempt at payment for each Idempotency-Key."""
 
+    request_queue_size = 128
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Collect)
         self.url = f"http://127.0.0.1:{self.server_port}"
