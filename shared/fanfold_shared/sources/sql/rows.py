@@ -201,7 +201,8 @@ class RowsLevel(Level):
         self, parts: Sequence[Part], limit: int | None, txn: BatchTransaction | None
     ) -> RowSlice:
         if txn and limit and self._keys_will_do(txn):
-            found = self._read_keys(parts, limit)
+            with self._tables.reading(self.db) as connection:
+                found = self._read_keys(parts, limit, connection)
             found.items = KeysOnly(found.items)
             return found
         found = RowSlice(self, self._queries.item_places, bool(self._group))
@@ -312,23 +313,24 @@ class RowsLevel(Level):
     def _keys(self, after: Key, upto: Key, size: int) -> RowSlice:
         # Groups are ranked before LIMIT applies, so they need a near bound.
         last = self._seek(after, upto, size + 1).key if self._group else None
-        found = self._read_keys(self._parts(after, last or upto), size + 1)
+        parts = self._parts(after, last or upto)
+        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
+            found = self._read_keys(parts, size + 1, connection)
         if last and not found.items:  # deleted since the seek
             return self._keys(last, upto, size)
         found.ended = last is None and len(found.items) <= size
         found.shorten(size)
         return found
 
-    def _read_keys(self, parts: Sequence[Part], limit: int) -> RowSlice:
+    def _read_keys(self, parts: Sequence[Part], limit: int, connection: sa.Connection) -> RowSlice:
         found = RowSlice(self, self._queries.trailing_places, bool(self._group))
-        with self._tables.reading_keys(self.db, self._queries.keys) as connection:
-            for segment in parts:
-                statement, parameters = self._queries.statement("keys", segment)
-                parameters[LIMIT] = limit - len(found.items)
-                rows = connection.execute(statement, parameters)._raw_all_tuples()
-                found.extend(rows, rows)
-                if len(found.items) == limit:
-                    break
+        for segment in parts:
+            statement, parameters = self._queries.statement("keys", segment)
+            parameters[LIMIT] = limit - len(found.items)
+            rows = connection.execute(statement, parameters)._raw_all_tuples()
+            found.extend(rows, rows)
+            if len(found.items) == limit:
+                break
         return found
 
     def seek(self, after: Key, upto: Key, rows: int) -> Reach:

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
 from decimal import Decimal
+from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -66,20 +67,23 @@ def have_same_text(
 
     The columns must hold a unique key, and have types that leave a value as it is.
     """
-    kinds = [
-        type(next((row[place] for row in rows if row[place] is not None), ""))
-        for place in range(len(columns))
-    ]
+    before = [list(map(itemgetter(place), rows)) for place in range(len(columns))]
+    has_nulls = [None in values for values in before]
+    kinds = [type(next((each for each in values if each is not None), "")) for values in before]
     if not _PARSERS.keys() >= set(kinds):
         return False
     null = f"\1{secrets.token_hex(2)}"
     # Each value ends with a NUL, so a text that the server has cut off lacks one.
     ending: Column = sa.literal_column("'\\0' SEPARATOR ''")
-    cells = (sa.case((each.is_(None), null), else_=sa.cast(each, sa.String)) for each in columns)
+    # It leaves a NULL out, which shows as a difference where there was none.
+    cells = (
+        sa.case((column.is_(None), null), else_=sa.cast(column, sa.String)) if has_null else column
+        for column, has_null in zip(columns, has_nulls, strict=True)
+    )
     texts = (sa.func.group_concat(each, ending, type_=sa.String) for each in cells)
     query = select.with_only_columns(sa.func.count(), *texts, maintain_column_froms=True)
     count, *answers = connection.execute(query).one()
-    if count != len(rows):
+    if count != len(rows) or set(map(type, answers)) != {str}:
         return False
     now = []
     for answer, kind in zip(answers, kinds, strict=True):
@@ -94,5 +98,4 @@ def have_same_text(
                 now.append(list(map(parse, values)))
         except (ValueError, ArithmeticError):
             return False
-    found = list(zip(*now, strict=True))
-    return found == rows or set(found) == set(rows)
+    return now == before or set(zip(*now, strict=True)) == set(rows)
