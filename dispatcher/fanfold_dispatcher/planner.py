@@ -36,6 +36,8 @@ class Planner:
     def __init__(self, node: Node, runs: OpenRuns, lane: str, threads: int) -> None:
         self._node = node
         self._runs = runs
+        # By job, the rows of a tiny run in a crowd, and until when the next are taken to be alike.
+        self._tiny_runs: dict[int, tuple[int, float]] = {}
         self.consumer = Consumer(node, lane, threads, self._plan)
 
     def _plan(self, claim: Claim) -> None:
@@ -94,9 +96,15 @@ class Planner:
             self._node.store, [claim.row.lane, claim.work_lane], threads
         )
         count, round_trip = 1 if is_crowded else threads, time.monotonic() - began
+        size, until = self._tiny_runs.get(claim.row.job_id, (0, 0))
+        if is_crowded and began < until:  # if this one is larger after all, workers split it
+            return [Piece(claim.upto, size)], 0
         rows = min(max(_FIRST_WAVE_ROWS // count, _FEWEST_ROWS), max(KEYS_AT_ONCE // count, 1))
         walk.indexing()  # so that looking the table over is not timed
         pieces, seconds = self._cut(walk, claim, rows, count, count)
+        size = sum(each.rows for each in pieces)
+        if is_crowded and _ends(pieces, claim) and 0 < size < _FEWEST_ROWS:
+            self._tiny_runs[claim.row.job_id] = size, began + _TURN_SECONDS
         return pieces, seconds - round_trip
 
     def _cut(

@@ -1,6 +1,10 @@
 """The shards that planners make."""
 
+import threading
+import time
+
 import pytest
+from pydantic import BaseModel
 
 from fanfold import Range
 from fanfold_dispatcher.planner import SHARD_ROWS
@@ -89,3 +93,28 @@ def test_a_late_message_gives_a_planner_no_work_shard(app, plan):
     assert claiming.claim(app.store, lanes.PLAN, plan.id, Owner("planner", 0)) is None
     work = claiming.claim(app.store, lanes.for_queue("default"), plan.id, Owner("worker", 0))
     assert (work.row.kind, work.size) == ("work", 1)
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_large_run_in_a_crowd_of_tiny_ones_is_not_planned_and_still_spreads(
+    app, start_fleet, monkeypatch
+):
+    monkeypatch.setattr("fanfold_dispatcher.planner.traffic.has_queued", lambda *_: True)
+
+    class Size(BaseModel):
+        rows: int
+
+    threads = set()
+
+    @app.job(params=Size, over=lambda ctx: Range(0, ctx.params.rows))
+    def job(batch, ctx):
+        for _ in batch:
+            threads.add(threading.get_ident())
+            if ctx.params.rows > 3 and len(threads) < 3:
+                time.sleep(0.005)  # the row's work
+
+    start_fleet(app)
+    assert app.trigger(job, {"rows": 3}).wait(60).items_done == 3
+    large = app.trigger(job, {"rows": 100_000}).wait(60)
+    assert (large.state, large.items_done) == ("succeeded", 100_000)
+    assert {shard.origin for shard in bank.shards_of(app, large)} - {"rest"} == {"run", "split"}
