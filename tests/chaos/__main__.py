@@ -33,6 +33,7 @@ def main():
         default=[],
         help="take a safeguard out, to see the storm fail",
     )
+    parser.add_argument("--django", action="store_true", help="as a Django project, with its ORM")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     logging.getLogger("sqlalchemy.pool").setLevel(logging.CRITICAL)  # it reports each killed server
@@ -45,7 +46,9 @@ def main():
     with RabbitMQ() as broker:
         for kind, ledger in storms:
             folder, began = tempfile.mkdtemp(prefix="fanfold-chaos-"), time.monotonic()
-            storm = Storm(kind, ledger, broker, options.seed, folder, options.without)
+            storm = Storm(
+                kind, ledger, broker, options.seed, folder, options.without, options.django
+            )
             try:
                 hits, checked = storm.run(-(-options.faults // len(storms)))
             except AssertionError as broken:

@@ -99,9 +99,15 @@ def define_branch(app, branch, db):
         ctx.db.execute(closings.insert(), {"run": ctx.run_id, "paid": ctx.counters["paid"]})
 
 
-def make_app(ledger_url=None, **settings):
+def make_app(database_url, ledger_url, namespace, under_django):
     db = "ledger" if ledger_url else None
-    app = App(databases={db: ledger_url} if db else {}, **settings)
+    others = {db: ledger_url} if db else {}
+    if under_django:
+        from tests.chaos import django_shop
+
+        app = django_shop.make_app(database_url, others, namespace, db)
+    else:
+        app = App(database_url, databases=others, namespace=namespace)
     for branch in BRANCHES:
         define_branch(app, branch, db)
     shop.define_jobs(app, db)
@@ -129,4 +135,5 @@ if "CHAOS_LEDGER_URL" in os.environ:  # in the fleet's processes
     shorten_lease(LEASE_SECONDS)
     for safeguard in os.environ.get("CHAOS_WITHOUT", "").split():
         take_out(safeguard)
-    app = make_app(os.environ["CHAOS_LEDGER_URL"])
+    _GIVEN = ("FANFOLD_DATABASE_URL", "CHAOS_LEDGER_URL", "FANFOLD_NAMESPACE", "CHAOS_DJANGO")
+    app = make_app(*map(os.environ.get, _GIVEN))

@@ -45,7 +45,7 @@ class Books:
         for branch in bank.BRANCHES:
             if going[branch] < 2:
                 self._trigger(branch)
-        for job in shop.GIFT_JOBS:
+        for job in (name for name in self._app.deployment.jobs if name.startswith("gift_")):
             if not going[job]:
                 cents = self._random.randrange(1, 2**32)
                 self._gifts[self._app.trigger(job, {"cents": cents}).id] = cents

@@ -16,6 +16,7 @@ _FORKS.set_forkserver_preload(
     [
         *("fanfold", "fanfold.cli", "fanfold.hosting.process", "fanfold_shared.transport.rabbit"),
         *("psycopg", "pymysql", "sqlalchemy.dialects.postgresql", "alembic.command", "pytest"),
+        *("fanfold.django", "django.contrib.auth.hashers", "django.forms", "django.test.utils"),
     ]
 )
 

@@ -11,7 +11,6 @@ from fanfold import Every, Rows
 
 WALLETS = 40  # at the start
 FEE = 7
-GIFT_JOBS = ("gift_by_orm", "gift_by_writing_back")
 FEE_JOB = "close_lapsed"
 WINDOW_JOB = "refund_orders"
 _ROW_SECONDS = 0.003  # between reading a wallet and writing it

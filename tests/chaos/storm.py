@@ -59,9 +59,9 @@ class Post:
 
 
 class Storm:
-    def __init__(self, kind, ledger, broker, seed, folder, without=()):
+    def __init__(self, kind, ledger, broker, seed, folder, without=(), under_django=False):
         """`without` names the safeguards to take out."""
-        self._without = without
+        self._without, self._under_django = without, under_django
         self._kind, self._ledger, self._broker, self._folder = kind, ledger, broker, folder
         self._seed = f"{seed} {kind} {ledger}"
         self._random = random.Random(self._seed)
@@ -113,7 +113,7 @@ class Storm:
         count = 2 if self._ledger == "other" else 1
         self._servers = [stack.enter_context(SERVERS[self._kind]()) for _ in range(count)]
         own_url, ledger_url = self._servers[0].url, count == 2 and self._servers[1].url
-        app = bank.make_app(ledger_url, database_url=own_url, namespace=self._namespace)
+        app = bank.make_app(own_url, ledger_url, self._namespace, self._under_django)
         stack.enter_context(closing(app))
         self._books = Books(app, "ledger" if ledger_url else None, random.Random(self._seed))
         self._application = Application(self._servers[-1].url, self._seed)
@@ -129,6 +129,7 @@ class Storm:
         ]
         shared = {"FANFOLD_APP": "tests.chaos.bank:app", "FANFOLD_NAMESPACE": self._namespace}
         shared["CHAOS_WITHOUT"] = " ".join(self._without)
+        shared["CHAOS_DJANGO"] = "yes" * self._under_django
         self._fleet = stack.enter_context(Fleet(self._folder, **shared))
         for post in self._posts:
             self._fill(post)

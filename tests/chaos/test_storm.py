@@ -15,7 +15,8 @@ def broker():
 # `make chaos` covers the other two combinations too.
 @pytest.mark.parametrize(("kind", "ledger"), [("postgres", "other"), ("mariadb", "own")])
 def test_a_short_storm_leaves_every_balance_right(kind, ledger, broker, tmp_path):
-    hits, checked = Storm(kind, ledger, broker, seed=1, folder=tmp_path).run(FAULTS)
+    storm = Storm(kind, ledger, broker, seed=1, folder=tmp_path, under_django=kind == "postgres")
+    hits, checked = storm.run(FAULTS)
     assert hits.total() >= FAULTS
     assert set(hits) | {LOST_REPLY} == set(MIX)
     assert checked["shards claimed again"]
