@@ -21,7 +21,7 @@ from fanfold_shared.model.settings import Settings, load_settings
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.store.core import Store
 
-_NAMES = {"DATABASE", *map(str.upper, Settings.model_fields)} - {"DATABASE_URL", "WEB_TOKEN"}
+_NAMES = {"DATABASE", *map(str.upper, Settings.model_fields)} - {"DATABASE_URL"}
 
 
 class DjangoApp(App):
@@ -29,7 +29,8 @@ class DjangoApp(App):
 
     def __init__(self) -> None:
         self._deployment: Deployment | None = None
-        self._names: list[Any] = []
+        self._names: list[Any] = []  # of the databases
+        self._configured: list[Any] = []  # those at first, before any test runner
         self._following = threading.RLock()
 
     @property
@@ -45,11 +46,23 @@ class DjangoApp(App):
             if names != self._names:
                 databases = DjangoDatabases(self.alias, deployment.settings.pool_size)
                 had_others, self._names = bool(self._names), names
+                self._configured = self._configured or names
                 if had_others:
                     self.close()
                     _close_before_drop(self)
                 deployment.databases = databases
             return deployment
+
+    @deployment.setter
+    def deployment(self, sandbox: Deployment) -> None:
+        """`fanfold.testing` sets one for a while, which gets Django's test databases."""
+        if not self.deployment or self._names == self._configured:
+            raise UsageError(
+                "fanfold.testing needs Django's test databases. Use it in a TransactionTestCase, "
+                "or under pytest.mark.django_db(transaction=True)."
+            )
+        sandbox.databases = DjangoDatabases(self.alias, sandbox.settings.pool_size)
+        self._deployment = _under_django(sandbox)
 
     @property
     def store(self) -> Store:
@@ -68,6 +81,14 @@ class DjangoApp(App):
         require_ordinary(hook, "on_alert")
         super().on_alert(wraps(hook)(as_a_request))
         return hook
+
+    def run(self, *arguments: Any, **options: Any) -> Run:
+        if any(map(_is_in_transaction, connections.all(initialized_only=True))):
+            raise UsageError(
+                "app.run would not see the rows of the open transaction, and could wait for its "
+                "locks for ever. Call it outside atomic(), and in tests use a TransactionTestCase."
+            )
+        return super().run(*arguments, **options)
 
     def trigger(self, *arguments: Any, db: Any = None, **options: Any) -> Run:
         """As `App.trigger`. Inside `atomic()`, the run exists only if that commits."""
@@ -108,8 +129,11 @@ def _new_deployment() -> Deployment:
         raise unknown("FANFOLD setting", name, _NAMES)
     given.pop("DATABASE", None)
     own = load_settings(**{name.lower(): value for name, value in given.items()})
-    # The URL only shows that a database is named. The dashboard has the site's sign-in.
-    deployment = Deployment(own.model_copy(update={"database_url": "sqlite:///unused"}), {})
+    # The URL is never opened. It only shows the commands that a database has been named.
+    return _under_django(Deployment(own.model_copy(update={"database_url": "sqlite:///-"}), {}))
+
+
+def _under_django(deployment: Deployment) -> Deployment:
     deployment.unit_of_work = DjangoTransaction
     deployment.clean_up = close_old_connections
     refuse_saves_on_other_threads()

@@ -18,6 +18,7 @@ class FanfoldConfig(AppConfig):
 
     def ready(self) -> None:
         post_migrate.connect(_migrate, sender=self)
+        app.deployment  # noqa: B018 - reads the settings, and so reports a mistake at once
         autodiscover_modules("jobs")
 
 

@@ -25,6 +25,7 @@ from fanfold_shared.sources.snapshot import Comparison, fingerprints
 from fanfold_shared.sources.sql.columns import canonical
 from fanfold_shared.sources.sql.snapshot import RowsSnapshot
 from fanfold_shared.sources.sql.tables import Tables, explaining_mistakes
+from fanfold_shared.sources.sql.unchanged import MANY_ROWS
 from fanfold_workers.sql import statements
 from fanfold_workers.sql.comparing import Read
 
@@ -185,7 +186,8 @@ def _unshared(row: Any) -> tuple[Any, ...]:
 class QuerySetSnapshot(RowsSnapshot):
     """The walk's snapshot sees to keys and the filter, and this one to what Django loaded."""
 
-    def add(self, loaded: Loaded, keys: list[Key]) -> None:
+    def __init__(self, of_keys: RowsSnapshot, loaded: Loaded, keys: list[Key]) -> None:
+        vars(self).update(vars(of_keys))
         self._loaded, self._item_keys, self._columns = loaded, keys, []
         self._locked: set[int] = set()  # the ids of parts and reads
         read = [*(each.tables for each in loaded.parts)]
@@ -225,6 +227,9 @@ class QuerySetSnapshot(RowsSnapshot):
 
     def _is_the_same(self, part: Part, count: int, lock: str, connection: Connection) -> bool:
         loaded, keys = self._loaded, self._item_keys[:count]
+        has_versions = part.is_own and self.horizons and count >= MANY_ROWS
+        if has_versions and self._is_plainly_unchanged(count, self.layout.unfiltered, connection):
+            return True
         rows = _by_key([loaded.rows[key] for key in keys], part.key_places)
         if not part.is_own:
             rows = {key: row for key, row in rows.items() if None not in key}  # of an outer join

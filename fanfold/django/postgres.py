@@ -9,13 +9,14 @@ from psycopg.types.range import Range
 
 from fanfold.django.cursor import NamedParameters, Parameters
 
-_LOADED_DIFFERENTLY = ("jsonb", "inet", "cidr", "timestamptz")
 
 
 def adapt(connection: Any, use_tz: bool, zone: Any) -> None:
     """It goes by the type of the parameters, so the guard's repeat of a query is treated alike."""
     django = get_adapters_template(use_tz, zone)
-    oids = [django.types[name].oid for name in _LOADED_DIFFERENTLY]
+    # The session is in Django's zone, so the driver's quicker loader gives the same aware times.
+    names = ["jsonb", "inet", "cidr", *([] if use_tz else ["timestamptz"])]
+    oids = [django.types[name].oid for name in names]
     loaders = {oid: django.get_loader(oid, Format.TEXT) for oid in oids}
     ranges = django.get_dumper(Range, psycopg.adapt.PyFormat.TEXT)
     connection.adapters.register_dumper(Range, ranges)

@@ -1,6 +1,7 @@
 """`Rows(queryset)`. The SQL walk finds each page's keys, and Django loads those rows."""
 
 from copy import copy
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from itertools import accumulate, compress
 from typing import Any
@@ -16,6 +17,7 @@ from fanfold.django.filters import HasKey, condition_of
 from fanfold.django.loading import Loaded, QuerySetSnapshot, load, raising_originals
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import BatchTransaction, Rows
+from fanfold_shared.sources.contract import KeysOnly
 from fanfold_shared.sources.positions import Frame, Key
 from fanfold_shared.sources.protocol import Site
 from fanfold_shared.sources.sql.changes import ChangesLevel
@@ -110,9 +112,13 @@ class QuerySetLevel(RowsLevel):
         places = [listed._places[name] for name in self.layout.unique]
         columns = ([row[place] for row in listed._rows] for place in places)
         keys = list(zip(*(_canonical(each) for each in columns), strict=True))
+        queryset, source = queryset.using(self.db), self._source
+        is_plain = not (self._is_inner or source.call or source.since)
+        if txn and is_plain and self._tables.keys_will_do:
+            return QuerySetSlice(listed, queryset, keys, None)
         in_transaction = txn if txn and self.reads_in(txn) else None
-        loaded = load(queryset.using(self.db), keys, self._tables, in_transaction)
-        return QuerySetSlice(listed, keys, loaded)
+        loaded = load(queryset, keys, self._tables, in_transaction)
+        return QuerySetSlice(listed, queryset, keys, loaded)
 
 
 class QuerySetChanges(QuerySetLevel, ChangesLevel):
@@ -131,32 +137,30 @@ def _canonical(values: list[Any]) -> list[Any]:
 
 
 class QuerySetSlice(RowSlice):
-    def __init__(self, listed: RowSlice, keys: list[Key], loaded: Loaded) -> None:
-        vars(self).update(vars(listed))
-        self._records, self._keys, self._loaded = listed.items, keys, loaded
-        if len(loaded.items) < len(keys):
+    def __init__(
+        self, listed: RowSlice, queryset: Any, keys: list[Key], loaded: Loaded | None
+    ) -> None:
+        if loaded and len(loaded.items) < len(keys):
             stays = [key in loaded.rows for key in keys]
-            self._records, self._keys, self._rows = (
-                list(compress(each, stays)) for each in (listed.items, keys, listed._rows)
-            )
-            if self.group_ends:
-                counts = list(accumulate(stays))
-                self.group_ends = sorted({counts[end - 1] for end in self.group_ends} - {0})
-        self.items = loaded.items
+            keys, counts = list(compress(keys, stays)), list(accumulate(stays))
+            listed.keep(stays)
+            if listed.group_ends:
+                listed.group_ends = sorted({counts[end - 1] for end in listed.group_ends} - {0})
+        vars(self).update(vars(listed))
+        self._listed, self._queryset, self._keys, self._loaded = listed, queryset, keys, loaded
+        self.items = loaded.items if loaded else KeysOnly(listed.items)
 
     def queryset(self, count: int) -> Any:
-        source = self._loaded.queryset
+        source = self._queryset
         # Without the source's filter, which the handler's first statement may make untrue.
         rows = type(source)(source.model, using=source.db)
         return rows.filter(HasKey(source.model, self._keys[:count]))
 
     def snapshot(self, part: slice) -> RowsSnapshot:
-        source = self._db, self._layout, self.frame, self._filter
-        read = self._records[part], self._rows[part], self._places
-        rest = self.is_locked, len(self._unit_places), self.note_own_changes
-        snapshot = QuerySetSnapshot(*source, *read, *rest)
-        snapshot.add(self._loaded, self._keys[part])
-        return snapshot
+        of_keys = self._listed.snapshot(part)
+        if not self._loaded:
+            return replace(of_keys, has_keys_only=True)
+        return QuerySetSnapshot(of_keys, self._loaded, self._keys[part])
 
 
 @cache

@@ -34,6 +34,8 @@ def dashboard(request: HttpRequest, path: str = "") -> HttpResponseBase:
         "SCRIPT_NAME": _as_wsgi(request.path.removesuffix(path).rstrip("/")),
         "PATH_INFO": _as_wsgi(f"/{path}"),
         "HTTP_HOST": request.get_host(),
+        # A token that is set for `fanfold web` is not asked of those who have signed in here.
+        "HTTP_AUTHORIZATION": f"Bearer {(app.deployment.settings.web_token or '').strip()}",
         "CONTENT_LENGTH": str(len(request.body)),
         "wsgi.input": BytesIO(request.body),
         "wsgi.url_scheme": request.scheme,
