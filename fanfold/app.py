@@ -4,6 +4,7 @@ import atexit
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
@@ -14,7 +15,6 @@ from sqlalchemy import Connection, Engine
 from fanfold.hosting import embedded
 from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Promise, Run
-from fanfold_shared.db.database import Databases
 from fanfold_shared.db.given_engines import Location, resolve
 from fanfold_shared.db.orm_sessions import SessionKind
 from fanfold_shared.model.alert import Alert
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session, scoped_session
 
 Params = Mapping[str, Any] | BaseModel | None
+Around = TypeVar("Around", bound=Callable[[Any], object])
 AlertHook = TypeVar("AlertHook", bound=Callable[[Alert], object])
 
 
@@ -71,9 +72,7 @@ class App:
             own = sessions.bind
         if own:
             settings.database_url = resolve(own)[0].render_as_string(hide_password=False)
-        self.deployment = Deployment(settings, {})
-        own = own or self.deployment.databases.own.url
-        self.deployment.databases = Databases(own, databases or {}, settings.pool_size, sessions)
+        self.deployment = Deployment(settings, databases or {}, own, sessions)
 
     @functools.cached_property
     def store(self) -> Store:
@@ -141,6 +140,18 @@ class App:
         require_ordinary(hook, "on_alert")
         self.deployment.alert_hooks.append(hook)
         return hook
+
+    def around_batch(self, wrapper: Around) -> Around:
+        """Run each handler and hook at the one `yield` of the generator `wrapper(ctx)`."""
+        if not inspect.isgeneratorfunction(inspect.unwrap(wrapper)):
+            raise UsageError(
+                "around_batch takes a generator function of ctx, with one `yield` where the "
+                "handler is to run."
+            )
+        is_wrapped = not inspect.isgeneratorfunction(wrapper)  # by contextmanager already
+        given: Any = wrapper
+        self.deployment.around_batch.append(given if is_wrapped else contextmanager(given))
+        return wrapper
 
     def get_run(self, run_id: int) -> Run:
         return Run(self.store, run_id)

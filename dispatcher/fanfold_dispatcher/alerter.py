@@ -1,4 +1,4 @@
-"""Delivers alerts to the log, the app's hooks and its webhook, at least once each."""
+"""Delivers alerts to the log, the app's hooks, its webhook and its chats, at least once each."""
 
 import html
 import logging
@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from fanfold_dispatcher import chat
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import in_background
@@ -41,6 +42,7 @@ class Alerter:
         self._deployment = node.deployment
         self._only_job = only_job
         self._check_stalls_at = 0.0
+        self._chats = chat.receivers(node.deployment.settings)
 
     def one_pass(self) -> float:
         """Raise alerts for stalled runs and send what is due. Return the seconds until the next."""
@@ -94,7 +96,7 @@ class Alerter:
         receivers["the log"] = _log
         if self._deployment.settings.alert_webhook:
             receivers["the webhook"] = self._post
-        return receivers
+        return receivers | self._chats
 
     def _post(self, alert: Alert) -> None:
         import httpx

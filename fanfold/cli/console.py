@@ -17,6 +17,7 @@ errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, std
 # Control characters, Unicode's line separators and right-to-left marks, and lone surrogates, which
 # cannot be printed.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ROW_VALUES = re.compile(r"^\[parameters: .*\n?", re.MULTILINE)  # as SQLAlchemy appends them
 _FIELDS = ("job", "run", "shard")
 
 
@@ -59,7 +60,8 @@ class _JsonFormatter(logging.Formatter):
         }
         entry |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
         if record.exc_info:
-            entry["traceback"] = without_passwords(self.formatException(record.exc_info))
+            trace = _ROW_VALUES.sub("", self.formatException(record.exc_info))
+            entry["traceback"] = without_passwords(trace)
         return entry
 
 
@@ -79,7 +81,8 @@ class _ConsoleHandler(logging.Handler):
     def filter(self, record: logging.LogRecord) -> bool:
         """Hide Fanfold's warnings about a run, which the bar and the summary already show."""
         is_repeat = record.name.startswith("fanfold") and hasattr(record, "run")
-        return not is_repeat or bool(record.exc_info) or logging.root.isEnabledFor(logging.INFO)
+        is_news = bool(record.exc_info) and not hasattr(record, "failed_row")
+        return not is_repeat or is_news or logging.root.isEnabledFor(logging.INFO)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

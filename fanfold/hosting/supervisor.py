@@ -7,6 +7,7 @@ health through a pipe, and stops when the pipe closes, since that means that the
 import logging
 import os
 import subprocess
+import sys
 import threading
 import time
 from collections import deque
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Self
 
 from fanfold.hosting.health import Problem
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.runtime.loop import Loop
 
 log = logging.getLogger("fanfold")
@@ -62,6 +64,8 @@ class Supervisor:
     """Keeps `wanted()` children, within `sizes`. While `wanted` raises, the number stays."""
 
     def __init__(self, command: Sequence[str], sizes: range, wanted: Callable[[], int]) -> None:
+        if sys.platform == "win32":  # which cannot hand a child its pipe
+            raise UsageError("--processes needs Linux or macOS. Start several workers instead.")
         self._command = command
         self._sizes = sizes
         self._wanted = wanted

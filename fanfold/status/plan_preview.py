@@ -61,7 +61,7 @@ def source_now(app: App, job: Job, params: Mapping[str, Any] | None = None) -> S
     """The source of a manual run that was triggered now."""
     schedule = job.definition()["schedule"] or {}
     now = datetime.now(UTC).astimezone(schedules.zone_of(schedule))
-    facts = RunFacts(0, now, Window(now, now), job.parse_params(job.dump_params(params)))
+    facts = RunFacts(job.name, 0, now, Window(now, now), job.parse_params(job.dump_params(params)))
     return source_of(job, facts, app.deployment.databases.own.connect)
 
 

@@ -13,7 +13,6 @@ from sqlalchemy import URL, Engine
 from fanfold.app import App, Params
 from fanfold.run import Run
 from fanfold.testing import doubles
-from fanfold_shared.db.database import Databases
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.settings import Settings
@@ -40,6 +39,8 @@ def run(
     needed = {job.options.writes_to} - {None}
     if isinstance(over, Source) and (over.db or isinstance(over, Rows)):
         needed.add(over.db)
+    if job.app.deployment.unit_of_work:  # a framework has test databases of its own
+        needed = set()
     for name in needed - fixtures.keys():
         which = "the app's own database" if name is None else f"the database {name!r}"
         raise UsageError(
@@ -76,8 +77,8 @@ def sandboxed(
     # Constructed, so that nothing comes from the environment.
     settings = Settings.model_construct(database_url=url(None, 0), namespace=uuid.uuid4().hex)
     named = {name: url(name, n) for n, name in enumerate(names, 1)}
-    deployment, sessions = Deployment(settings, {}), app.deployment.databases.sessions
-    deployment.databases = Databases(url(None, 0), named, settings.pool_size, sessions)
+    deployment = Deployment(settings, named, sessions=app.deployment.databases.sessions)
+    deployment.around_batch = app.deployment.around_batch
     deployment.jobs |= {name: double(job) for name, job in app.deployment.jobs.items()}
     # The files last for as long as a Run can read them.
     weakref.finalize(deployment.databases.own, shutil.rmtree, folder, ignore_errors=True)

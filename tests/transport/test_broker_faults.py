@@ -86,3 +86,18 @@ def test_a_queue_made_just_before_a_crash_works_again(connect, broker, monkeypat
     wait_until(lambda: transport.publish(LANE, [1]) or thread.has_answer())  # as the sweeper would
     assert thread.answer() == 1
     wait_until(lambda: transport.flush(30) and transport.problem is None)
+
+
+def test_a_missing_permission_is_named(connect, broker):
+    allow = ("rabbitmqctl", "set_permissions", "guest", ".*")
+    broker._run(*allow, "^test-", ".*")
+    try:
+        transport = connect()
+
+        def is_refused():
+            transport.publish(LANE, [1])
+            return "refuses this user" in (problem := transport.problem or "") and problem
+
+        assert "access to exchange 'amq.default'" in wait_until(is_refused)
+    finally:
+        broker._run(*allow, ".*", ".*")

@@ -22,6 +22,7 @@ from fanfold_shared.runtime.run_context import ONE_CALL
 from fanfold_shared.sources import Page, Walk
 from fanfold_shared.store.work import control, receipts, shards
 from fanfold_shared.store.work.shards import Claim, Progress
+from fanfold_workers import around
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.context import Context
 from fanfold_workers.failure import Failure, Interrupted, Stage
@@ -115,6 +116,9 @@ class Attempt:
     # On the handler's thread.
 
     def run(self) -> Outcome:
+        return around.observed(self._assignment.run, self._claim, self._run)
+
+    def _run(self) -> Outcome:
         self._thread = threading.get_ident()
         try:
             try:
@@ -216,7 +220,7 @@ class Attempt:
         ctx = self._context(batch)
         self.stage = "handling"
         try:
-            self._call(batch, ctx)
+            self._call_wrapped(batch, ctx)
             self.transaction.finish_handling()
         except Conflict:
             raise
@@ -248,6 +252,16 @@ class Attempt:
     def _is_stopping(self) -> bool:
         self._saw_stopping |= self.stage == "revoked" or self._assignment.is_stopping()
         return self._saw_stopping
+
+    def _call_wrapped(self, batch: BatchControl, ctx: Context) -> None:
+        if not (wrappers := self._assignment.node.deployment.around_batch):
+            return self._call(batch, ctx)
+
+        def call() -> None:
+            self._call(batch, ctx)
+            self.transaction.flush()  # while the wrappers' tenant or span is still in force
+
+        around.call(wrappers, ctx, call)
 
     def _call(self, batch: BatchControl, ctx: Context) -> None:
         job, kind = self._assignment.run.job, self._claim.row.kind

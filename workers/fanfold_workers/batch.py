@@ -8,13 +8,17 @@ from operator import length_hint
 from typing import Any, overload
 
 from sqlalchemy import ColumnElement
+from typing_extensions import TypeVar
 
 from fanfold_shared.model.errors import ClaimLost, Postponed, UsageError
 from fanfold_shared.sources import Page
 from fanfold_shared.sources.contract import KeysOnly
 
 
-class Batch(Sequence[Any]):
+Item = TypeVar("Item", default=Any, covariant=True)
+
+
+class Batch(Sequence[Item]):
     """Yields at least one row. The first full pass seals it at the rows that it yielded.
 
     Before that, `len()`, indexing or `where` seals it at all that was offered.
@@ -39,11 +43,11 @@ class Batch(Sequence[Any]):
         self._latest_pass: list[Any] = []  # of those after the first
         self._is_abandoned = False
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Item]:
         units = self._pass()
         return units if self._ends is None else chain.from_iterable(units)
 
-    def groups(self) -> Iterator[list[Any]]:
+    def groups(self) -> Iterator[list[Item]]:
         """Yield a list of all the rows of each `keep_together` value."""
         if self._ends is None:
             raise UsageError('batch.groups() needs Rows(..., keep_together="column").')
@@ -57,9 +61,9 @@ class Batch(Sequence[Any]):
         return True
 
     @overload
-    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int) -> Item: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Any]: ...
+    def __getitem__(self, index: slice) -> list[Item]: ...
     def __getitem__(self, index: int | slice) -> Any:
         self._look()
         places, items = range(len(self))[index], self._page.items
@@ -128,7 +132,7 @@ class BatchControl:
     def __init__(self, page: Page, rows_before: int = 0) -> None:
         self.page = page
         self.rows_before = rows_before  # of earlier parents' batches, which commit with it
-        self.for_handler = Batch(page)
+        self.for_handler: Batch = Batch(page)
         self.were_parents_read = False
 
     @property

@@ -9,7 +9,7 @@ from fanfold_shared.model import codec, counters
 from fanfold_shared.model.counters import Amount, Counters
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import ClaimRow
-from fanfold_shared.runtime.run_context import RunContext, RunFacts
+from fanfold_shared.runtime.run_context import Params, RunContext, RunFacts
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.batch import BatchControl
 from fanfold_workers.unit_of_work import UnitOfWork
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _WHOLE_CALL: Any = object()
 
 
-class Context(RunContext):
+class Context(RunContext[Params]):
     """`db` is a connection in the batch's transaction, which commits with the progress."""
 
     def __init__(

@@ -112,12 +112,14 @@ def isolate(
     fate = "is set aside" if retry_in is None else "will be tried again"
     subject = f"Row {culprit.label}" if culprit.label else "The call"
     log.log(
-        logging.INFO if is_free else logging.WARNING,
+        # Error trackers take up only errors.
+        logging.ERROR if retry_in is None else logging.INFO if is_free else logging.WARNING,
         "%s failed, and %s: %s",
         subject,
         fate,
         summary_of(error),
-        extra=about(claim),
+        exc_info=not is_free and error,
+        extra=about(claim) | {"failed_row": culprit.label},
     )
 
     def write(change: Change, job: LockedJob) -> None:

@@ -82,6 +82,9 @@ class UnitOfWork(BatchTransaction, Protocol):
     def write_rows(self, db: str | None, table: Any, rows: Any, is_update: bool) -> int:
         """`ctx.insert` or `ctx.update`. Returns how many rows an update found."""
 
+    def flush(self) -> None:
+        """Write what the handler has changed in ORM objects."""
+
     def finish_handling(self) -> None:
         """Flush, and raise unless all that the handler wrote is there and overwrites nobody."""
 

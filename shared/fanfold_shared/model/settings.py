@@ -18,6 +18,8 @@ class Settings(BaseSettings):
     pool_size: int = Field(32, ge=5)
     # Each alert is posted here as JSON.
     alert_webhook: str | None = Field(None, pattern=r"^https?://", repr=False)
+    # And sent to each of these, which are Apprise's URLs with spaces between.
+    alert_urls: str | None = Field(None, repr=False)
     # A run that has not moved for this long raises an alert.
     stall_seconds: float = Field(600, gt=0)
     retention_days: float = Field(30, gt=0)

@@ -13,6 +13,7 @@ from fanfold_shared.model.error_text import in_words, report_of
 from fanfold_shared.model.errors import ClaimLost, OtherShape, Postponed, UsageError
 from fanfold_shared.model.retry import Retry
 from fanfold_shared.model.states import ShardWait
+from fanfold_shared.runtime.log_fields import logging_with
 from fanfold_shared.runtime.loop import RETRY_SECONDS, is_expected
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.window import WindowNotClosed
@@ -158,7 +159,8 @@ class Consumer:
         self._node.held.add(held)
         try:
             try:
-                return self._work(claim)
+                with logging_with(about(claim)):
+                    return self._work(claim)
             except ClaimLost:
                 raise
             except BaseException as error:

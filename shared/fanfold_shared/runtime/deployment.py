@@ -1,11 +1,12 @@
 """What every role needs of an app: its settings, databases and jobs."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-from sqlalchemy import URL
-
 from fanfold_shared.db.database import Databases
+from fanfold_shared.db.given_engines import Location
+from fanfold_shared.db.orm_sessions import SessionKind
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.settings import Settings
@@ -15,15 +16,24 @@ from fanfold_shared.store.work import traffic
 from fanfold_shared.transport.contract import Transport
 from fanfold_shared.transport.local import LocalTransport
 
+Wrapper = Callable[[Any], AbstractContextManager[object]]  # of a ctx
 DEFAULT_DATABASE_URL = "sqlite:///fanfold.db"
 
 
 class Deployment:
-    def __init__(self, settings: Settings, databases: Mapping[str, str | URL]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        databases: Mapping[str, Location],
+        own: "Location | None" = None,
+        sessions: SessionKind | None = None,
+    ) -> None:
+        """`own` is the engine, if there is one, behind the database's URL in the settings."""
         self.settings = settings
-        own_url = settings.database_url or DEFAULT_DATABASE_URL
-        self.databases = Databases(own_url, databases, settings.pool_size)
+        own = own or settings.database_url or DEFAULT_DATABASE_URL
+        self.databases = Databases(own, databases, settings.pool_size, sessions)
         self.jobs: dict[str, Job] = {}
+        self.around_batch: list[Wrapper] = []  # outermost first
         self.alert_hooks: list[Callable[[Alert], object]] = []
         # The class of a batch's transaction, where a framework has its own.
         self.unit_of_work: type[Any] | None = None

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from sqlalchemy import Connection
 
-from fanfold_shared.model import lanes
+from fanfold_shared.model import lanes, tracing
 from fanfold_shared.model.errors import OtherShape, UsageError
 from fanfold_shared.model.jobs import Job, params_as_json
 from fanfold_shared.runtime.node import Node
@@ -106,7 +106,13 @@ class OpenRun:
         zone = find_zone(row.zone)
         window = Window(in_zone(row.window_start, zone), in_zone(row.window_end, zone))
         slot = in_zone(row.scheduled_for, zone)
-        return RunFacts(row.run_id, slot, window, self.job.parse_params(params), self._check_window)
+        return RunFacts(
+            row.job, row.run_id, slot, window, self.job.parse_params(params), self._check_window
+        )
+
+    @cached_property
+    def trigger_span(self) -> str | None:
+        return self.stored_chunk(tracing.SCOPE, 0)
 
     def source(self, claim: Claim) -> Source:
         store = self._node.store

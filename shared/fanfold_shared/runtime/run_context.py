@@ -4,19 +4,22 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import datetime
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from sqlalchemy import Connection
+from typing_extensions import TypeVar
 
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.window import Window
 from fanfold_shared.sources import Range, Source
 
+Params = TypeVar("Params", default=Any, covariant=True)
 ONE_CALL = Range(0, 1)  # the source of a plain job, and of a hook
 
 
 class RunFacts(NamedTuple):
+    job: str
     run_id: int
     scheduled_for: datetime
     window: Window
@@ -25,17 +28,18 @@ class RunFacts(NamedTuple):
     follows_stamps: bool = False  # its source has since=
 
 
-class RunContext:
+class RunContext(Generic[Params]):
     """The `ctx` of `over=lambda ctx: ...`. What it writes through `db` is not committed."""
 
     def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
-        self.run_id, self.scheduled_for = facts.run_id, facts.scheduled_for
+        self.job, self.run_id, self.scheduled_for = facts.job, facts.run_id, facts.scheduled_for
         self._facts = facts
         self._connect = connect
 
     @cached_property
-    def params(self) -> Any:
-        return self._facts.params
+    def params(self) -> Params:
+        params: Params = self._facts.params
+        return params
 
     @property
     def window(self) -> Window:
@@ -59,7 +63,7 @@ def source_of(job: Job, facts: RunFacts, connect: Callable[[], Connection]) -> S
     if over is None or isinstance(over, Source):
         return over or ONE_CALL
     with ExitStack() as stack:
-        ctx = RunContext(facts, cache(lambda: stack.enter_context(connect())))
+        ctx: RunContext = RunContext(facts, cache(lambda: stack.enter_context(connect())))
         source = over(ctx)
     ctx._connect = _too_late
     if not isinstance(source, Source):

@@ -110,10 +110,18 @@ class ManagedConnection(ABC):
                     self._hosts.append(self._hosts.pop(0))
                 if self._closing.is_set():
                     return
-            self._report_unreachable(f"The broker is unreachable ({'; '.join(failures)})")
+            self._report_unreachable(self._problem_of("; ".join(failures)))
             lasted = time.monotonic() - began > LONGEST_PAUSE
             pause = FIRST_PAUSE if lasted else min(2 * pause, LONGEST_PAUSE)
             self._closing.wait(random.uniform(pause / 2, pause))
+
+    def _problem_of(self, failures: str) -> str:
+        if "ACCESS_REFUSED" not in failures and "NOT_ALLOWED" not in failures:
+            return f"The broker is unreachable ({failures})"
+        return (
+            f"The broker refuses this user ({failures}). Check its password, and let it configure, "
+            f"write and read {self._prefix}*, and write to amq.default"
+        )
 
     def _serve(self, host: pika.URLParameters) -> None:
         """Use one connection until we close, or raise why it ended."""
@@ -137,6 +145,8 @@ class ManagedConnection(ABC):
                 self._woken.clear()
                 last_round = self._closing.is_set()
                 if connection.is_closed or any(channel.is_closed for channel in channels):
+                    # pika tells only its inner channel why the broker closed it.
+                    reasons.extend(filter(None, (it._channel._closing_reason for it in channels)))
                     raise reasons[0] if reasons else ConnectionError("it closed the channel")
                 self._maintain(connection)
                 if last_round:

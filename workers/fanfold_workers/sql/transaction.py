@@ -141,13 +141,16 @@ class SqlAlchemyTransaction:
         writer = Writer(self.connection_on(db), self._effects.answers, is_update)
         return writer.write(table, rows, lambda: self.session_on(db))
 
-    def finish_handling(self) -> None:
-        assert self._guard
+    def flush(self) -> None:
         self._check_not_undone()
         if self._transaction and not self._transaction.is_active:
             raise RolledBack
         if self._session:
             self._session.close()
+
+    def finish_handling(self) -> None:
+        assert self._guard
+        self.flush()
         self._is_handling = False
         if self._connection:
             self._connection.take_back()

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Insert, Table, bindparam, delete, exc, insert
 
 from fanfold_shared.db.faults import again_after_deadlock
 from fanfold_shared.db.urls import shown
-from fanfold_shared.model import limits
+from fanfold_shared.model import limits, tracing
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import JobRow, RunRow
 from fanfold_shared.schedules import slots
@@ -24,7 +24,7 @@ from fanfold_shared.store.core import WAKE, Store
 from fanfold_shared.store.scheduling import backlog, job_schedule, named_slots, windows
 from fanfold_shared.store.scheduling.windows import Span
 from fanfold_shared.store.schema import keys, runs
-from fanfold_shared.store.work import settle
+from fanfold_shared.store.work import chunks, settle
 
 log = logging.getLogger("fanfold")
 _RUN = select(
@@ -206,6 +206,8 @@ def _add(
                 return same
             raise UsageError(f"The run with the key {request.key!r} has been deleted.")
         if run_id := _insert_unless_taken(connection, runs, values):
+            if span := tracing.current():
+                chunks.add(connection, run_id, tracing.SCOPE, span)
             return connection.execute(_BY_ID, {"run": run_id}).one()
         connection.execute(delete(keys).filter_by(**key))
 

@@ -1,10 +1,10 @@
-"""The values of `Items`, stored once for a run."""
+"""Values that are stored once for a run, such as those of `Items`."""
 
 import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sqlalchemy import exc, insert, select
+from sqlalchemy import Connection, exc, insert, select
 
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.schema import chunks
@@ -19,6 +19,12 @@ def read(store: Store, run_id: int, scope: str, number: int) -> str | None:
     with store.reading() as connection:
         content: str | None = connection.scalar(query)
         return content
+
+
+def add(connection: Connection, run_id: int, scope: str, content: str) -> None:
+    """One value, in the transaction that makes the run."""
+    row = {"run_id": run_id, "scope": digest(scope), "number": 0, "content": content}
+    connection.execute(insert(chunks), row)
 
 
 def write(store: Store, run_id: int, scope: str, contents: Iterable[str]) -> None:

@@ -1,0 +1,48 @@
+"""What the application puts around its own code: `around_batch`, log fields and spans."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from fanfold_shared.model import tracing
+from fanfold_shared.model.retry import RetryAfter
+from fanfold_shared.runtime.consumer import about
+from fanfold_shared.runtime.deployment import Wrapper
+from fanfold_shared.runtime.log_fields import logging_with
+from fanfold_shared.runtime.run_cache import OpenRun
+from fanfold_shared.store.work.shards import Claim
+from fanfold_workers.failure import Interrupted
+from fanfold_workers.unit_of_work import Conflict, GaveWay
+
+if TYPE_CHECKING:
+    from fanfold_workers.attempt import Outcome
+
+_NOBODYS_FAULT = (Conflict, GaveWay, Interrupted, RetryAfter)
+
+
+def observed(run: OpenRun, claim: Claim, attempt: Callable[[], "Outcome"]) -> "Outcome":
+    fields = about(claim)
+    with logging_with(fields):
+        if not tracing.is_set_up():
+            return attempt()
+        with tracing.span(f"process {run.job.name}", fields, run.trigger_span) as span:
+            done, outcome = claim.progress.done, attempt()
+            span.set_attribute("fanfold.rows", outcome.progress.done - done)
+            error = outcome.failure and outcome.failure.error
+            if isinstance(error, Exception) and not isinstance(error, _NOBODYS_FAULT):
+                tracing.note_failure(span, error)
+            return outcome
+
+
+def call(wrappers: Sequence[Wrapper], ctx: Any, function: Callable[[], None]) -> None:
+    """A wrapper sees the call's exception, but cannot swallow it and so commit half a batch."""
+    if not wrappers:
+        return function()
+    raised: list[BaseException] = []
+    with wrappers[0](ctx):
+        try:
+            call(wrappers[1:], ctx, function)
+        except BaseException as error:
+            raised.append(error)
+            raise
+    if raised:
+        raise raised.pop()
