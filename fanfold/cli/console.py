@@ -10,14 +10,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from fanfold_shared.model.error_text import without_passwords
+from fanfold_shared.model.error_text import traceback_for_log, without_passwords
 
 output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 # Control characters, Unicode's line separators and right-to-left marks, and lone surrogates, which
 # cannot be printed.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_ROW_VALUES = re.compile(r"^\[parameters: .*\n?", re.MULTILINE)  # as SQLAlchemy appends them
 _FIELDS = ("job", "run", "shard")
 
 
@@ -60,8 +59,7 @@ class _JsonFormatter(logging.Formatter):
         }
         entry |= {name: getattr(record, name) for name in _FIELDS if hasattr(record, name)}
         if record.exc_info:
-            trace = _ROW_VALUES.sub("", self.formatException(record.exc_info))
-            entry["traceback"] = without_passwords(trace)
+            entry["traceback"] = traceback_for_log(self.formatException(record.exc_info))
         return entry
 
 

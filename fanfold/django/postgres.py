@@ -10,7 +10,6 @@ from psycopg.types.range import Range
 from fanfold.django.cursor import NamedParameters, Parameters
 
 
-
 def adapt(connection: Any, use_tz: bool, zone: Any) -> None:
     """It goes by the type of the parameters, so the guard's repeat of a query is treated alike."""
     django = get_adapters_template(use_tz, zone)

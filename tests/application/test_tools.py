@@ -19,6 +19,8 @@ from fanfold import Permanent, Range, Retry, Rows, UsageError
 from tests.application.test_sqlalchemy import Account, balances, fill
 from tests.processes import ROOT
 
+NEWS = "postgresql://me:hunter2@host is @everyone's <!channel>"
+
 
 @pytest.fixture
 def kind():
@@ -31,7 +33,7 @@ def failing_at_two(batch, ctx):
             "Doing %d", number, extra={"run": "mine"} if number else {}
         )
         if number == 2:
-            raise Permanent("postgresql://me:hunter2@host is @everyone's <!channel>")
+            raise Permanent(NEWS)
 
 
 def test_records_carry_the_job_and_a_failure_its_exception(app, caplog):
@@ -42,6 +44,7 @@ def test_records_carry_the_job_and_a_failure_its_exception(app, caplog):
     assert (second.job, second.run, hasattr(outside, "job")) == ("pay", "mine", False)
     [failure] = [each for each in caplog.records if each.exc_info]
     assert (failure.levelname, failure.exc_info[0], failure.job) == ("ERROR", Permanent, "pay")
+    assert "hunter2" not in caplog.text
 
 
 def test_batches_are_spans_that_link_to_their_trigger(app, monkeypatch):

@@ -14,7 +14,6 @@ from fanfold_shared.model.errors import ClaimLost, Postponed, UsageError
 from fanfold_shared.sources import Page
 from fanfold_shared.sources.contract import KeysOnly
 
-
 Item = TypeVar("Item", default=Any, covariant=True)
 
 

@@ -12,6 +12,7 @@ from fanfold_shared.model.errors import FanfoldError
 _IN_URL = r"(://[^\s:/]{0,256}:)[^\s/]{1,512}(?=@)"
 _IN_QUERY = r"([?&](?:(?:ssl)?password|passwd|pwd)=)[^\s&'\"]+"
 _PASSWORD = re.compile(f"{_IN_URL}|{_IN_QUERY}", re.IGNORECASE)
+_ROW_VALUES = re.compile(r"^\[parameters: .*\n?", re.MULTILINE)  # as SQLAlchemy appends them
 
 
 def without_passwords(value: Any) -> Any:
@@ -32,6 +33,10 @@ def report_of(error: BaseException) -> str:
     """The summary, a blank line, and the traceback."""
     trace = without_passwords("".join(traceback.format_exception(error)))
     return limits.storable(f"{summary_of(error)}\n\n{trace}", limits.ERROR_CHARACTERS)
+
+
+def traceback_for_log(trace: str) -> str:
+    return str(without_passwords(_ROW_VALUES.sub("", trace)))
 
 
 def in_words(error: BaseException) -> str:
