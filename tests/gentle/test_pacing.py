@@ -89,6 +89,31 @@ def test_jobs_that_opt_out_or_wait_elsewhere_keep_their_threads(
         assert app.run("call", threads=4).state == "succeeded"
 
 
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_row_that_waits_elsewhere_does_not_use_up_the_pace(app, database_url, start_fleet):
+    bank.fill(app.engine(), 1)
+    is_next_slow, slow_row_began, others_went_on = False, threading.Event(), threading.Event()
+
+    @app.job(over=ENDLESS, batch_size=1)
+    def accrue(batch, ctx):
+        if slow_row_began.is_set():
+            others_went_on.set()
+        elif is_next_slow:
+            slow_row_began.set()
+            others_went_on.wait(60)
+        ctx.db.execute(holdings.update().values(touched=holdings.c.touched + 1))
+        sleep_in(ctx.db, 0.04)
+
+    start_fleet(app, threads=4)
+    with an_application(database_url):
+        run = app.trigger("accrue")
+        wait_until(lambda: "one thread" in getattr(held_back(app, run), "message", ""))
+        wait_until(lambda: status.overview(app.store).queues[0].busy == 1)
+        is_next_slow = True
+        assert others_went_on.wait(30)
+    run.cancel()
+
+
 @pytest.fixture(scope="module")
 def replicated():
     with own_servers.Postgres() as primary, own_servers.Standby(primary) as standby:

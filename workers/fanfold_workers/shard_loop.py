@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -29,7 +30,8 @@ from fanfold_workers.estimates import Estimates
 from fanfold_workers.failure import Failure
 from fanfold_workers.giving_way import LockWatch
 from fanfold_workers.handler_thread import HandlerThread
-from fanfold_workers.pacer import Pacer, Pacing
+from fanfold_workers.pacer import Pacer
+from fanfold_workers.pacing import Pacing
 from fanfold_workers.shared_commits import Replay
 from fanfold_workers.sizing import Timing
 from fanfold_workers.splitting import Split
@@ -79,7 +81,9 @@ class ShardLoop:
         self._throttle = Throttle(node.store, estimates, rate, self._leaving) if rate else None
         database = node.deployment.databases[self._assignment.writes_to or run.hook_db(claim)]
         is_paced = run.job.options.gentle and not (self._is_one_call or database.is_sqlite)
-        self._pacing = Pacing(pacer, claim, database) if is_paced else None
+        self._pacing = (
+            Pacing(pacer.meter_for(claim.row.job_id, database), claim) if is_paced else None
+        )
 
     def run(self) -> Claim | None:
         """Work until the shard is finished or given up. Returns the next one, if it took one."""
@@ -92,7 +96,11 @@ class ShardLoop:
             if self._throttle and (away := self._throttle.book(claim, rows, self._cost)):
                 endings.hand_back(node, claim, away.seconds)
                 return None
-            if not (outcome := self._do_batch(rows)):
+            with self._pacing.turn(rows) if self._pacing else nullcontext(True) as may_start:
+                if not may_start:
+                    break
+                outcome = self._do_batch(rows)
+            if not outcome:
                 endings.hand_back(node, claim, 1, "Its process is trying a suspect row.")
                 return None
             if outcome.timing:
@@ -177,8 +185,11 @@ class ShardLoop:
             on_network = self._cost.commit * (1 + footprint.statements / 2)  # whatever its rows
             held = Timing(outcome.timing.rows, max(footprint.locking_for() - on_network, 0))
             estimates.holding = estimates.holding.after(held)
-        if self._pacing and not self._pacing.after_batch(footprint, outcome, self._leaving):
-            self.ask_to_leave()
+        if self._pacing:
+            self._pacing.after_batch(footprint, outcome)
+            if self._pacing.is_outdated:
+                self.ask_to_leave()
+            self._pacing.rest(outcome, self._leaving)
 
     def _take_in(self, outcome: Outcome) -> None:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
@@ -198,6 +209,8 @@ class ShardLoop:
                 return answer.result()
             if self._job.options.gentle:
                 for_locks = locks.glance()
+            if self._pacing:
+                self._pacing.during_batch(attempt.transaction.footprint)
             if self._leaving.is_set():
                 attempt.last_batch()
             if attempt.is_shared:

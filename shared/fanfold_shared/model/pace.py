@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 Cause = Literal["load", "locks", "replica"]
 
-PERIOD_SECONDS = 0.25  # the least that threads are measured for
+_PERIOD_SECONDS = 0.25  # the least that threads are measured for
 MOST_LAG_SECONDS = 1.5
 FEWEST_SESSIONS = 1 / 16
 _LAG_STEP_SECONDS = 0.5
@@ -39,6 +39,10 @@ class Pace(NamedTuple):
 
     threads: float
     cause: Cause
+
+
+def threads_under(pace: Pace | None, most_threads: int) -> float:
+    return min(pace.threads, most_threads) if pace else most_threads
 
 
 class Usage(NamedTuple):
@@ -94,7 +98,7 @@ class JobPace(BaseModel):
 
     @property
     def allowed_threads(self) -> float:
-        return min(self.pace.threads, self.most_threads) if self.pace else self.most_threads
+        return threads_under(self.pace, self.most_threads)
 
     @property
     def threads(self) -> float:
@@ -126,8 +130,10 @@ class DatabasePace(BaseModel):
             report.job_id, JobPace(pace=report.pace, last=report.usage, known_since=now)
         )
         job.seen_at, job.most_threads = now, report.most_threads
-        if report.pace == job.pace:
+        if threads_under(report.pace, job.most_threads) == job.allowed_threads:
             job.usage = job.usage.plus(report.usage)
+        elif not job.ceiling:
+            job.usage = job.usage.plus(Usage(deadlocks=report.usage.deadlocks))
         self.lag = self.lag if report.lag is None else report.lag
         self.outsiders_at = now if report.has_seen_outsiders else self.outsiders_at
 
@@ -147,7 +153,7 @@ class DatabasePace(BaseModel):
         has_enough = measured and sum(job.usage.batches - job.busy_threads for job in measured) >= 0
         if is_new or newcomers or any(moved):
             self.experiment = None
-        elif has_enough and now - self.since >= PERIOD_SECONDS:
+        elif has_enough and (now - self.since >= _PERIOD_SECONDS or self._has_failed(measured)):
             self._end_period(measured, now)
         else:
             return
@@ -176,12 +182,23 @@ class DatabasePace(BaseModel):
             self.lag_step_at, self.experiment_at = now + _LAG_STEP_SECONDS, now + _SHORTEST_REST
         return self.sessions != before
 
+    def _has_failed(self, jobs: list[JobPace]) -> bool:
+        """More threads that plainly do harm are not kept for the whole period."""
+        threads, slowdown = _against_last(jobs)
+        has_warmed_up = all(job.usage.batches >= 2 * job.busy_threads for job in jobs)
+        is_far_off = not _is_better(_MORE, threads, slowdown, self._worth - _MARGIN)
+        return self.experiment == _MORE and has_warmed_up and is_far_off
+
+    @property
+    def _worth(self) -> float:
+        return _WORTH_ALONE if self.is_alone else _WORTH_BESIDE_OTHERS
+
     def _end_period(self, jobs: list[JobPace], now: float) -> None:
         threads, slowdown = _against_last(jobs)
         tried, self.experiment = self.experiment, None
-        worth = _WORTH_ALONE if self.is_alone else _WORTH_BESIDE_OTHERS
-        if tried and not _is_better(tried, threads, slowdown, worth):
-            self.experiment_at, self.rest = now + self.rest, min(2 * self.rest, _LONGEST_REST)
+        if tried and not _is_better(tried, threads, slowdown, self._worth):
+            self.rest = min(2 * self.rest, _LONGEST_REST)
+            self.experiment_at = now + self.rest
             return
         for job in jobs:
             job.last, job.last_threads = job.usage, job.threads
@@ -214,6 +231,8 @@ class DatabasePace(BaseModel):
             threads = max(job.last_threads * self.experiment, min(job.last_threads, 1))
         elif _CHANGE**-0.5 < threads / (usual := job.usual_threads or job.most_threads) < _CHANGE:
             threads = usual  # each change has every thread hand its shard back
+        elif job.usual_threads and not self.is_alone:
+            threads = min(threads, 2 * usual)  # the added ones may meet heavier rows
         if job.ceiling and job.ceiling <= threads:
             return Pace(job.ceiling, "locks")
         if threads >= 4 * job.most_threads:

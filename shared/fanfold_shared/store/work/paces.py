@@ -5,7 +5,7 @@ from contextlib import suppress
 from sqlalchemy import bindparam, exc, func, insert, select, update
 
 from fanfold_shared.db.clock import NOW
-from fanfold_shared.model.pace import DatabasePace, Pace, Report
+from fanfold_shared.model.pace import DatabasePace, Pace, Report, threads_under
 from fanfold_shared.model.states import ACTIVE
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import REVISED, WAKE, Change, Store
@@ -53,16 +53,18 @@ def _move_on(change: Change, state: DatabasePace, batches: Report, now: float) -
     state.step(dict(busy.all()), now)
     for job_id, job in sorted(state.jobs.items()):
         if job.pace != before[job_id] or (job_id == batches.job_id and job.pace != batches.pace):
-            _put_in_force(change, job_id, job.pace)
+            _put_in_force(change, job_id, job.pace, job.most_threads)
 
 
-def _put_in_force(change: Change, job_id: int, pace: Pace | None) -> None:
+def _put_in_force(change: Change, job_id: int, pace: Pace | None, most_threads: int) -> None:
     """Every owner hands its shard back, and as many are queued again as the pace allows."""
     job = registry.lock(change, job_id)
     if job.settings.pace == pace:
         return
     others = {name: value for name, value in job.row.overrides.items() if name != "pace"}
     registry.write(change, job_id, overrides=others | ({"pace": pace} if pace else {}))
+    if threads_under(pace, most_threads) == threads_under(job.settings.pace, most_threads):
+        return
     change.execute(_REVISE, {"job": job_id})
     change.notifications.add(REVISED)
     if queued := change.execute(_QUEUED, {"job": job_id}).all():

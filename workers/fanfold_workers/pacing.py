@@ -1,0 +1,93 @@
+"""One shard's part in its job's pace: it counts what each batch asks of the database, and rests."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from fanfold_shared.model.pace import Usage
+from fanfold_shared.runtime.loop import in_background
+from fanfold_shared.store.work.shards import Claim
+from fanfold_workers.attempt import Outcome
+from fanfold_workers.footprint import Footprint
+from fanfold_workers.pacer import HEAVY_SHARE, Meter
+from fanfold_workers.unit_of_work import Deadlock, GaveWay
+
+_HARMLESS_ROWS = 32
+_HARMLESS_SHARE = 0.1
+_SCOUTING_SECONDS = 0.25  # the longest that a thread waits for its turn
+_LONG_BATCH_SECONDS = 1.0
+
+
+class Pacing:
+    def __init__(self, meter: Meter, claim: Claim) -> None:
+        self._meter = meter
+        self._claim = claim
+        self._pace = claim.settings.pace
+        self._began = self._counted_upto = time.monotonic()
+        self._database_seconds = 0.0  # of the batch in hand, when it was last looked at
+        self._is_scout = False
+
+    @property
+    def is_outdated(self) -> bool:
+        """The balancer would say so too, but only once another batch had begun."""
+        return self._meter.changed_at > self._began
+
+    @contextmanager
+    def turn(self, rows: int) -> Iterator[bool]:
+        """A new job's first sizeable batches go one at a time, until its load is known.
+
+        Yields False if the job has meanwhile been given fewer threads.
+        """
+        meter = self._meter
+        may_harm = rows > _HARMLESS_ROWS and meter.last_share >= _HARMLESS_SHARE
+        if may_harm and not (self._pace or meter.is_known):
+            began = time.monotonic()
+            self._is_scout = meter.scouting.acquire(timeout=_SCOUTING_SECONDS)
+            self._counted_upto += time.monotonic() - began
+            meter.is_known |= not self._is_scout
+            if meter.is_known:
+                self._end_turn()
+        try:
+            yield not (may_harm and self.is_outdated)
+        finally:
+            self._end_turn()
+
+    def _end_turn(self) -> None:
+        if self._is_scout:
+            self._is_scout = False
+            self._meter.scouting.release()
+
+    def during_batch(self, footprint: Footprint) -> None:
+        """A batch that waits elsewhere for long must not keep the job's other rows waiting."""
+        seconds = time.monotonic() - self._counted_upto
+        if self._pace and seconds > _LONG_BATCH_SECONDS and not footprint.statement_began:
+            inside = footprint.database_seconds - self._database_seconds
+            if inside < HEAVY_SHARE * seconds:
+                self._counted_upto += seconds
+                self._database_seconds += inside
+                pace = self._meter.pace if self.is_outdated else self._pace
+                usage = Usage(1, 1, seconds, inside)
+                in_background(partial(self._meter.count, self._claim, pace, usage), "pacing")
+
+    def after_batch(self, footprint: Footprint, outcome: Outcome) -> None:
+        seconds, usage = time.monotonic() - self._counted_upto, Usage()
+        if timing := outcome.timing:
+            inside = footprint.database_seconds - self._database_seconds
+            usage = Usage(1, timing.rows, seconds, inside, footprint.statements)
+            self._meter.last_share = usage.share
+        elif (failure := outcome.failure) and failure.fault == "lost_race":
+            was_asked = isinstance(failure.error, GaveWay) and not isinstance(
+                failure.error, Deadlock
+            )
+            usage = Usage(deadlocks=int(not was_asked))
+        self._database_seconds = 0.0
+        self._meter.count(self._claim, self._pace, usage, is_scout=self._is_scout)
+        self._counted_upto = time.monotonic()
+
+    def rest(self, outcome: Outcome, leaving: threading.Event) -> None:
+        """At a pace of less than one thread."""
+        if (timing := outcome.timing) and self._pace and self._pace.threads < 1:
+            leaving.wait((timing.seconds + timing.commit_seconds) * (1 / self._pace.threads - 1))
+            self._counted_upto = time.monotonic()
