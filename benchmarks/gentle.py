@@ -1,6 +1,6 @@
 """What a job does to the application beside it, with no options and tuned by hand.
 
-Every lap starts with nothing learned about the job's pace.
+Every lap is the job's first run, on a new fleet that has learned nothing about its pace.
 """
 
 import random
@@ -45,12 +45,10 @@ def load(engine, scale):
         connection.execute(totals.insert(), [{"id": n, "amount": 0} for n in range(TOTALS)])
 
 
-def lap(fleet, handler, setting, beside=nullcontext):
+def lap(fleet, handler, setting, beside):
     """Returns the run's seconds, the latencies beside it, and its threads as time went by."""
     engine, job = fleet.engine, name_of(handler, setting)
     with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.execute(_JOBS.update().values(overrides={}))
-        connection.exec_driver_sql("DELETE FROM fanfold_paces")
         if engine.dialect.name == "postgresql" and handler is gentle_jobs.bulk_update:
             connection.exec_driver_sql("VACUUM pgbench_accounts")
             connection.exec_driver_sql("CHECKPOINT")
@@ -68,19 +66,20 @@ def lap(fleet, handler, setting, beside=nullcontext):
     return rig.read(engine, taken.bindparams(id=run.id))[0][0], latencies or [], paces
 
 
-def compare(fleet, handler, options, beside=nullcontext, settings=SETTINGS, title=None):
+def compare(engine, title, handler, beside, settings, options):
     seconds, latencies = defaultdict(list), defaultdict(list)
     settings = [each for each in settings if options.settings is None or each in options.settings]
     for turn in range(options.laps):
         for setting in settings[::-1] if turn % 2 else settings:
-            taken, met, paces = lap(fleet, handler, setting, beside)
+            with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
+                taken, met, paces = lap(fleet, handler, setting, beside)
             seconds[setting].append(taken)
             latencies[setting] += met
             if options.explain:
                 spans = (f"{pace} for {len(list(n)) / 10:g} s" for pace, n in groupby(paces))
                 print(f"  {setting}, {taken:.2f} s{_spread(met)}. Threads: {', '.join(spans)}")
     for setting in settings:
-        name = f"{fleet.engine.dialect.name}, {title or handler.__name__}, {setting}"
+        name = f"{engine.dialect.name}, {title}, {setting}"
         print(f"{name}: {median(seconds[setting]):.2f} s{_spread(latencies[setting])}", flush=True)
 
 
@@ -161,25 +160,24 @@ def with_a_replica(options):
         rig.results.create(engine)
         load(engine, max(SCALE // options.shrink // 2, 1))
         caught_up = sa.text("SELECT replay_lsn = pg_current_wal_lsn() FROM pg_stat_replication")
-        with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
 
-            @contextmanager
-            def beside():
-                wait_until(lambda: rig.read(engine, caught_up)[0][0])
-                with slowed(standby), replay_lags(engine) as lags:
-                    yield lags
+        @contextmanager
+        def beside():
+            wait_until(lambda: rig.read(engine, caught_up)[0][0])
+            with slowed(standby), replay_lags(engine) as lags:
+                yield lags
 
-            settings = ("no options", "gentle=False")
-            compare(fleet, gentle_jobs.bulk_update, options, beside, settings, "the replica's lag")
+        settings = ("no options", "gentle=False")
+        compare(engine, "the replica's lag", gentle_jobs.bulk_update, beside, settings, options)
         engine.dispose()
 
 
-def cases_on(fleet, scale):
+def cases_on(engine, scale):
     def traffic():
-        return application.running(fleet.engine, scale)
+        return application.running(engine, scale)
 
     def slow_rows():
-        return wanting_slow_rows(fleet.engine)
+        return wanting_slow_rows(engine)
 
     against_none = ("no options", "gentle=False")
     return {
@@ -210,9 +208,7 @@ def main():
             with rig.database(kind, "gentle", options.keep) as engine:
                 load(engine, scale)
                 for part in wanted:
-                    with FanfoldFleet(engine, gentle_jobs.__name__) as fleet:
-                        handler, beside, settings = cases_on(fleet, scale)[part]
-                        compare(fleet, handler, options, beside, settings, part)
+                    compare(engine, part, *cases_on(engine, scale)[part], options)
     if "replica" in options.only and options.database != "mariadb":
         with_a_replica(options)
 

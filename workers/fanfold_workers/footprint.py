@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from fanfold_shared.db.database import Database
 
-# A read that takes longer makes the database search, and so counts as the handler's work.
+# A read that takes longer makes the database search, and so counts in full.
 _SCAN_SECONDS = 0.1
 # While a statement takes its turns at the interpreter's lock, so can this many other threads.
 _RIVAL_THREADS = 16
@@ -36,7 +36,8 @@ class Footprint:
     @property
     def database_seconds(self) -> float:
         """Fanfold's own statements count only beside as much time of the handler's."""
-        return self.handler_seconds + min(self.own_seconds, self.handler_seconds)
+        own, handler = self.own_seconds, self.handler_seconds
+        return handler + (own if own >= _SCAN_SECONDS else min(own, handler))
 
     @contextmanager
     def statement(self, *, is_own: bool = False) -> Iterator[None]:
@@ -49,7 +50,7 @@ class Footprint:
             self.statement_began = None
             own, everyones = time.thread_time() - own, time.process_time() - everyones
             seconds = _waited(time.monotonic() - began, own, everyones)
-            if is_own and seconds < _SCAN_SECONDS:
+            if is_own:
                 self.own_seconds += seconds
             else:
                 self.handler_seconds += seconds

@@ -1,6 +1,8 @@
 """Reports what a worker's batches ask of their databases, so that the fleet can find its pace.
 
-A job that spends little time in its database is not reported, and so pays nothing for this.
+A job that spends little time in its database is not reported, and so pays nothing for this. On a
+busy machine any statement may be slow, so it takes one of these to call a job *heavy*: a batch that
+ran alone, a handler's statements that took long, or a load that lasts.
 """
 
 import hashlib
@@ -24,7 +26,8 @@ from fanfold_workers.footprint import Footprint
 
 log = logging.getLogger("fanfold")
 HEAVY_SHARE = 1 / 3
-_EVIDENCE_SECONDS = 0.03  # before a job is judged by its share
+EVIDENCE_SECONDS = 0.03  # before a job is judged by its share
+_LASTING_SECONDS = 1.5
 _REPORT_SECONDS = 0.1
 _REPORTS_A_SECOND = 20  # at most, for one job from the whole fleet
 _LIGHT_SECONDS = 1.0  # how often a job that is not reported is looked at
@@ -83,23 +86,28 @@ class Meter:
         self._gauges = gauges
         self._usage: dict[Pace | None, Usage] = {}
         self._scouted = Usage()
+        self._heavy_since = math.inf
         self._since = time.monotonic()
         self._due_at = self._since + _LIGHT_SECONDS
         self._counting = threading.Lock()
         self._reporting = threading.Lock()
 
-    def count(self, claim: Claim, pace: Pace | None, batch: Usage, is_scout: bool = False) -> None:
+    def scouted(self, batch: Usage) -> Usage:
+        """Add a batch that ran alone to the earlier ones."""
+        self._scouted = usage = self._scouted.plus(batch)
+        self.is_known |= usage.seconds >= EVIDENCE_SECONDS and usage.share < HEAVY_SHARE
+        return usage
+
+    def count(self, claim: Claim, pace: Pace | None, batch: Usage, evidence: Usage | None) -> None:
+        """`evidence` is of batches that are enough to judge the job by."""
         with self._counting:
-            self._usage[pace] = usage = self._usage.get(pace, Usage()).plus(batch)
-        if is_scout:
-            self._scouted = usage = self._scouted.plus(batch)
-            self.is_known |= usage.seconds >= _EVIDENCE_SECONDS and usage.share < HEAVY_SHARE
-        is_news = _is_heavy(usage) and not (pace or self.is_known)
+            self._usage[pace] = self._usage.get(pace, Usage()).plus(batch)
+        is_news = evidence is not None and _is_heavy(evidence) and not (pace or self.pace)
         is_urgent = is_news or batch.deadlocks > 0
         if (is_urgent or time.monotonic() >= self._due_at) and self._reporting.acquire(is_urgent):
             try:
-                if not (is_news and self.is_known):  # or another thread has just done it
-                    self._report(claim, pace, usage if is_news else None)
+                if not (is_news and self.pace):  # or another thread has just done it
+                    self._report(claim, pace, evidence if is_news else None)
             except Exception as error:
                 log.info("Could not report the job's pace: %s", in_words(error), extra=about(claim))
             finally:
@@ -116,8 +124,9 @@ class Meter:
         if pace or _is_heavy(usage, seconds):
             usage = usage.less_round_trips(gauges.round_trip())
         lag = gauges.lag()
-        is_harmful = usage.deadlocks or (lag or 0) > MOST_LAG_SECONDS or _is_heavy(usage, seconds)
-        if not (pace or is_harmful):
+        self._heavy_since = min(self._heavy_since, now) if _is_heavy(usage, seconds) else math.inf
+        is_heavy = now - self._heavy_since >= (0 if evidence else _LASTING_SECONDS)
+        if not (pace or is_heavy or usage.deadlocks or (lag or 0) > MOST_LAG_SECONDS):
             return
         fleet = self._store.fleet()
         threads = max(fleet.threads(claim.work_lane), 1)
@@ -136,7 +145,7 @@ def _is_heavy(usage: Usage, within_seconds: float = math.inf) -> bool:
     """Whether each thread keeps much of a session busy, or all of them together half of one."""
     if usage.database_seconds > max(within_seconds, _LIGHT_SECONDS) / 2:
         return True
-    return usage.share >= HEAVY_SHARE and usage.database_seconds >= _EVIDENCE_SECONDS
+    return usage.share >= HEAVY_SHARE and usage.database_seconds >= EVIDENCE_SECONDS
 
 
 class Pacer:

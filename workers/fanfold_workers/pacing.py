@@ -1,5 +1,6 @@
 """One shard's part in its job's pace: it counts what each batch asks of the database, and rests."""
 
+import math
 import threading
 import time
 from collections.abc import Iterator
@@ -11,12 +12,12 @@ from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.attempt import Outcome
 from fanfold_workers.footprint import Footprint
-from fanfold_workers.pacer import HEAVY_SHARE, Meter
+from fanfold_workers.pacer import EVIDENCE_SECONDS, HEAVY_SHARE, Meter
 from fanfold_workers.unit_of_work import Deadlock, GaveWay
 
 _HARMLESS_ROWS = 32
 _HARMLESS_SHARE = 0.1
-_SCOUTING_SECONDS = 0.25  # the longest that a thread waits for its turn
+_LONG_STATEMENTS_SECONDS = 0.1
 _LONG_BATCH_SECONDS = 1.0
 
 
@@ -44,7 +45,7 @@ class Pacing:
         may_harm = rows > _HARMLESS_ROWS and meter.last_share >= _HARMLESS_SHARE
         if may_harm and not (self._pace or meter.is_known):
             began = time.monotonic()
-            self._is_scout = meter.scouting.acquire(timeout=_SCOUTING_SECONDS)
+            self._is_scout = meter.scouting.acquire(timeout=_LONG_BATCH_SECONDS)
             self._counted_upto += time.monotonic() - began
             meter.is_known |= not self._is_scout
             if meter.is_known:
@@ -59,17 +60,25 @@ class Pacing:
             self._is_scout = False
             self._meter.scouting.release()
 
+    @property
+    def glance_seconds(self) -> float:
+        return EVIDENCE_SECONDS if self._is_scout else math.inf
+
     def during_batch(self, footprint: Footprint) -> None:
-        """A batch that waits elsewhere for long must not keep the job's other rows waiting."""
+        """A batch that waits elsewhere must not keep the job's other rows waiting."""
         seconds = time.monotonic() - self._counted_upto
-        if self._pace and seconds > _LONG_BATCH_SECONDS and not footprint.statement_began:
-            inside = footprint.database_seconds - self._database_seconds
-            if inside < HEAVY_SHARE * seconds:
-                self._counted_upto += seconds
-                self._database_seconds += inside
-                pace = self._meter.pace if self.is_outdated else self._pace
-                usage = Usage(1, 1, seconds, inside)
-                in_background(partial(self._meter.count, self._claim, pace, usage), "pacing")
+        inside = footprint.database_seconds - self._database_seconds
+        if footprint.statement_began or inside >= HEAVY_SHARE * seconds:
+            return
+        if self._is_scout and seconds >= EVIDENCE_SECONDS:
+            self._meter.is_known = True
+            self._end_turn()
+        elif self._pace and seconds > _LONG_BATCH_SECONDS:
+            self._counted_upto += seconds
+            self._database_seconds += inside
+            pace = self._meter.pace if self.is_outdated else self._pace
+            usage = Usage(1, 1, seconds, inside)
+            in_background(partial(self._meter.count, self._claim, pace, usage, None), "pacing")
 
     def after_batch(self, footprint: Footprint, outcome: Outcome) -> None:
         seconds, usage = time.monotonic() - self._counted_upto, Usage()
@@ -83,7 +92,10 @@ class Pacing:
             )
             usage = Usage(deadlocks=int(not was_asked))
         self._database_seconds = 0.0
-        self._meter.count(self._claim, self._pace, usage, is_scout=self._is_scout)
+        # A first batch has one row, and pays for connecting.
+        was_long = footprint.handler_seconds >= _LONG_STATEMENTS_SECONDS and usage.rows > 1
+        evidence = self._meter.scouted(usage) if self._is_scout else usage if was_long else None
+        self._meter.count(self._claim, self._pace, usage, evidence)
         self._counted_upto = time.monotonic()
 
     def rest(self, outcome: Outcome, leaving: threading.Event) -> None:

@@ -203,7 +203,8 @@ class ShardLoop:
         locks = LockWatch(attempt, self._estimates.holding, self._woken.set)
         for_locks = giving_way.HOLD_SECONDS if self._job.options.gentle else math.inf
         while True:
-            self._woken.wait(min(wait, for_locks))
+            for_pace = self._pacing.glance_seconds if self._pacing else math.inf
+            self._woken.wait(min(wait, for_locks, for_pace))
             self._woken.clear()
             if answer.done():
                 return answer.result()
