@@ -132,7 +132,7 @@ def fanfold(left, right, folder):
     command = [sys.executable, "-m", "fanfold", "reconcile", f"{left}#entries", f"{right}#entries"]
     command += ["--key", "id", "--output", export]
     figures = timed(command, 1, stdout=subprocess.DEVNULL)
-    with export.open(newline="") as file:
+    with export.open(encoding="utf-8-sig", newline="") as file:
         return Result(*figures, {(row["kind"], int(row["id"])) for row in csv.DictReader(file)})
 
 

@@ -73,6 +73,9 @@ def reconcile_command(
         _option("number, date, timestamp, time, uuid, json or text.", "--type", metavar="COL=TYPE"),
     ] = None,
     allow_empty: Annotated[bool, _option("Accept sides with no rows.", "--allow-empty")] = False,
+    visible_only: Annotated[
+        bool, _option("Accept that row-level security hides rows.", "--visible-only")
+    ] = False,
     left_map: Annotated[
         Pairs, _of_side("As --map, for the left side: 'amount=cents / 100'.")
     ] = None,
@@ -123,7 +126,7 @@ def reconcile_command(
     from fanfold.cli import reconcile_run
 
     def given(prefix: str, *names: str) -> dict[str, Any]:
-        found = {name: value for name in names if (value := command.params[prefix + name])}
+        found = {name: it for name in names if (it := command.params[prefix + name]) is not None}
         return found | ({"header": _names(found["header"])} if "header" in found else {})
 
     def read_options() -> tuple[dict[str, Any], list[dict[str, Any]], dict[str, Any]]:
@@ -132,7 +135,7 @@ def reconcile_command(
             for prefix, columns in (("left_", left_map), ("right_", mapping))
         ]
         is_for_money = tolerance and len(tolerance) == 1 and "=" not in tolerance[0]
-        return given("", *_FILE_OPTIONS), own, {
+        return given("", *_FILE_OPTIONS, "visible_only"), own, {
             "key": _names(key),
             "compare": None if compare is None else _names(compare),
             "ignore": _names(",".join(ignore or ())),

@@ -100,6 +100,7 @@ def _sides(
 ) -> list[Side | File]:
     """Parse sides given as URL#table, NAME#table or a path. A URL is also added to `urls`."""
     sides: list[Side | File] = []
+    visible_only = shared.pop("visible_only")
     for name, text, options in zip(("left", "right"), texts, own, strict=True):
         database, mark, table = text.rpartition("#")
         if "://" in text and not (mark and table and "@" not in table):
@@ -112,8 +113,8 @@ def _sides(
         for option in options.keys() - {"columns", "where", "tz", "grouped"}:
             flag = f"--{name}-{option.replace('_', '-')}"
             raise UsageError(f"{flag} is for a file, and that side is a table.")
-        sides.append(Side(table, db=database or None, **options))
-    if "skip_footer" in shared and all(isinstance(side, File) for side in sides):
+        sides.append(Side(table, db=database or None, visible_only=visible_only, **options))
+    if shared.get("skip_footer") and all(isinstance(side, File) for side in sides):
         raise UsageError(
             "--skip-footer does not say which file has the footer. Use --left-skip-footer and "
             "--right-skip-footer."
@@ -206,7 +207,7 @@ def write_export(path: Path, lines: Iterable[str]) -> None:
     whole = path.resolve()
     part = path if path.exists() else whole.with_name(f".{whole.name}.{os.getpid()}.part")
     try:
-        with part.open("w", encoding="utf-8", newline="") as file:
+        with part.open("w", encoding=differences.ENCODING, newline="") as file:
             file.writelines(lines)
         if part != path:
             part.replace(whole)

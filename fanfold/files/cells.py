@@ -35,7 +35,7 @@ _WIDE = "".join(map(chr, range(0xFF01, 0xFF20))) + "\u2212\u2013\u2019\u00a0\u20
 _NARROW = "".join(map(chr, range(0x21, 0x40))) + "--'   \u00a5"
 _NUMBER = r"^(\D*?)([.,]?\d(?:[\d.,' ]*\d)?[.,]?)(?:[eE]([-+]?\d{1,3}))?(\D*)$"
 _CLOCK = r"(\d\d?):?(\d\d)(?::?(\d\d)(?:[.,](\d+))?)? ?([AaPp][Mm])?"
-_MOMENT = (
+MOMENT = (
     r"^(?:(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?|(\d{4})(\d\d)(\d\d))"
     rf"(?:[T ]+{_CLOCK} ?(?:(Z|UTC|GMT)|([-+])(\d\d):?(\d\d)?)?)?$"
 )
@@ -238,7 +238,7 @@ def moment(cell: str, type_: Type, spelling: Spelling, otherwise: str) -> str:
             # Another column may be in the ISO form.
             local = f"try_strptime({it}, [{', '.join(map(literal, forms))}])"
             it = f"coalesce(CASE WHEN year({local}) > 99 THEN {local}::VARCHAR END, {it})"
-        parts = f"regexp_extract({it}, {literal(_MOMENT)}, {_MOMENT_PARTS})"
+        parts = f"regexp_extract({it}, {literal(MOMENT)}, {_MOMENT_PARTS})"
         return f"coalesce({let(parts, from_parts)}, {otherwise})"
 
     long_way = _filled(cell, read)

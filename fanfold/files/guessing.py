@@ -2,11 +2,10 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
-from decimal import Decimal, InvalidOperation
 
-from fanfold.files.cells import EMPTY, UNIT, Type
+from fanfold.files.cells import EMPTY, MOMENT, UNIT, Type
 
 Sample = tuple[Sequence[str], str | None]  # the cells that are filled, and the side's date format
 
@@ -30,12 +29,6 @@ _LABELS = _words(
     "reference status time type version"
 )
 _CURRENCY = _words("ccy cur curr currency devise divisa moeda moneda valuta waehrung w\u00e4hrung")
-_TOTAL = re.compile(
-    r"((grand|sub|net|end|gesamt|zwischen)[ -]?)?(total(s|e|es|t)?|totaal|sum(me|ma|a)?|somme|"
-    r"gesamt(betrag)?|saldo|solde|razem|toplam|(closing|ending) balance|итого|всего|合计|总计|合計)"
-    r"( (?-i:[A-Z]{3})| amount| general| g\u00e9n\u00e9ral)? ?:?",
-    re.IGNORECASE,
-)
 _DECORATION = re.compile(rf"{UNIT}|(?i:[CD]R)\b|^[`'=]|[\"\s]")
 _FIGURE = re.compile(r"[-+(\u2212]?(\d[\d.,'\u2019]*|[.,]\d+)([eE][-+]?\d+)?[-)]?")
 _WITH_FRACTION = re.compile(r"[-+(\u2212]?(?!0\d)([^.]*\.\d+|[^,]*,\d+)[-)]?")
@@ -73,6 +66,12 @@ def names_money(name: str) -> bool:
     return bool(is_money) and not (names_label(name) or names_measure(name) or names_currency(name))
 
 
+def rules_out_money(name: str) -> bool:
+    """As `account` and `tax_rate` do, and `fx_amount` and `unit_price` do not."""
+    ends_in_money = (_MONEY | {"price"}).intersection(_words_in(name)[-1:])
+    return (names_label(name) or names_measure(name)) and not ends_in_money
+
+
 def names_currency(name: str) -> bool:
     words = [word for word in _words_in(name) if word not in ("code", "iso")]
     return name in ("币种", "通貨") or bool(_CURRENCY.intersection(words[-1:]))
@@ -90,7 +89,7 @@ def are_figures(cells: Sequence[str]) -> bool:
 def could_be_money(name: str, cells: Sequence[str]) -> bool:
     if names_money(name):
         return any(map(_FIGURE.fullmatch, _bare(cells)))
-    if names_label(name) or names_measure(name) or not are_figures(cells):
+    if rules_out_money(name) or not are_figures(cells):
         return False
     return any(map(_WITH_FRACTION.fullmatch, _bare(cells))) or _are_quantities(cells)
 
@@ -139,7 +138,9 @@ def _is_date(cell: str, date_format: str | None) -> bool:
             return bool(datetime.strptime(text, date_format or ""))  # noqa: DTZ007
         except (ValueError, re.error):
             pass
-    return bool(_YEAR_FIRST.match(cell)) and not re.search(r"[^\d\W年月日TZUCAPMG]", cell)
+    # A time needs its colon, or the invoice number `2024-01-31 0017` would be only a day.
+    is_whole = ":" in cell or not re.search("[T ]", cell)
+    return bool(_YEAR_FIRST.match(cell) and re.match(MOMENT, cell) and is_whole)
 
 
 def second_digits(cells: Sequence[str]) -> int:
@@ -148,25 +149,3 @@ def second_digits(cells: Sequence[str]) -> int:
         (len(it[1]) for cell in cells if (it := re.search(r":\d\d[.,](\d+)", cell))), default=0
     )
     return 0 if not most else 3 if most <= 3 else 6
-
-
-def is_total(cell: str) -> bool:
-    return bool(_TOTAL.fullmatch(cell))
-
-
-def is_unlike(key: str, others: Sequence[str]) -> bool:
-    """Whether a cell in the key's column reads as a label, beside the keys above it."""
-    lacks_digits = not re.search(r"\d", key) and all(re.search(r"\d", each) for each in others)
-    has_words = re.search(r"[\s:]", key) and not any(re.search(r"[\s:]", each) for each in others)
-    return not key or (bool(others) and bool(lacks_digits or has_words))
-
-
-def is_sum(cell: str, above: Iterable[str], decimal: str) -> bool:
-    def number(text: str) -> Decimal:
-        digits = re.sub(rf"[^\d{decimal}]", "", text).replace(",", ".")
-        return Decimal(digits or 0) * (-1 if re.search(r"[-(\u2212]|DR", text) else 1)
-
-    try:
-        return number(cell) == sum(map(number, above))
-    except InvalidOperation:
-        return False

@@ -37,7 +37,7 @@ class File(Source):
     encoding: str | None = None
     decimal: str | None = None
     date_format: str | None = None
-    skip_footer: int = 0
+    skip_footer: int | None = None
     sheet: str | None = None
     member: str | None = None
 
@@ -53,7 +53,7 @@ class File(Source):
             raise UsageError(f"The decimal mark is '.' or ',', not {self.decimal!r}.")
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise UsageError(f"A delimiter is one character, such as ';', not {self.delimiter!r}.")
-        if not isinstance(self.skip_footer, int) or self.skip_footer < 0:
+        if not isinstance(self.skip_footer or 0, int) or (self.skip_footer or 0) < 0:
             raise UsageError(f"skip_footer takes a number of rows, not {self.skip_footer!r}.")
         if self.header is not None and (isinstance(self.header, str) or not self.header):
             raise UsageError("header= takes a list of names, for a file that has no header.")

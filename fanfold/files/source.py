@@ -19,7 +19,8 @@ import duckdb
 from fanfold.files import cells, opening
 from fanfold.files.engine import Engine
 from fanfold.files.kinds import File
-from fanfold.files.sheet import ParquetSheet, as_text, open_sheet, reading
+from fanfold.files.reading import as_text, open_sheet, reading
+from fanfold.files.sheet import ParquetSheet
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.sources.integers import IntegerLevel, IntegerSlice
 from fanfold_shared.sources.positions import Frame, Key
@@ -65,7 +66,7 @@ def _changed(path: str) -> UsageError:
 
 def _digest(path: str) -> str:
     with open(path, "rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()[:32]
+        return hashlib.file_digest(content, "sha256").hexdigest()
 
 
 class _Rows:
@@ -91,11 +92,14 @@ class _Rows:
         )
 
         def load() -> None:
-            self.digest = _digest(path)
+            self._content = _digest(path)
             engine.run(f"CREATE OR REPLACE TABLE file AS FROM {sheet.rows(as_text(file.where))}")
 
         reading([sheet], load)
         [(self.count,)] = engine.run("SELECT count(*) FROM file")
+        # These options choose the rows, so under others a row's number would mean another row.
+        chosen = (self._content, as_text(file.where), file.sheet, file.member)
+        self.digest = hashlib.sha256(repr(chosen).encode()).hexdigest()[:32]
 
     def _value(self, place: int, name: str, file: File) -> str:
         """The SQL for a column. It is converted when it is fetched, so a bad cell costs one row."""
@@ -126,7 +130,7 @@ class _Rows:
 
     def _check_unchanged(self) -> None:
         if (version := opening.version_of(self._path)) != self._version:
-            if _digest(self._path) != self.digest:
+            if _digest(self._path) != self._content:
                 raise _changed(self._path)
             self._version = version
 

@@ -37,22 +37,28 @@ def inherit(
     def is_same(other: Plan, side: int) -> bool:
         return (other.labels[side], other.filters[side]) == (plan.labels[side], plan.filters[side])
 
+    def predecessor() -> tuple[int, Plan] | None:
+        """A second run of one period starts from where the first did.
+
+        If no earlier run read other sides, then a file's name stays and its content changes.
+        """
+        latest = None
+        for run in earlier:
+            if run.scheduled_for < slot and (before := plans.load(store, run.run_id)):
+                if not (is_periodic and is_same(before, 0) and is_same(before, 1)):
+                    return run.run_id, before
+                latest = latest or (run.run_id, before)
+        return latest
+
     explained = reconciling.explained_identities(store, run_id)
     earlier = reconciling.compared_before(store, run_id, slot)
     ages = reconciling.first_seen(store, earlier[0].run_id) if earlier else ()
     carried: Iterable[Sequence[object]] = ()
-    is_reread, is_late = [False, False], False
-    if plan.carry_seconds:
-        is_late = reconciling.has_compared_after(store, run_id, slot)
-        for run in earlier:
-            if (before := plans.load(store, run.run_id)) is None:
-                continue
-            # A second run of one period starts from where the first did.
-            is_repeat = is_periodic and is_same(before, 0) and is_same(before, 1)
-            if run.scheduled_for < slot and not is_repeat:
-                is_reread = [is_same(before, 0), is_same(before, 1)]
-                carried = _unmatched(store, run.run_id, before, plan, explained)
-                break
+    is_reread = [False, False]
+    if found := predecessor():
+        is_reread = [is_same(found[1], side) for side in (0, 1)]
+        carried = _unmatched(store, *found, plan, explained)
+    is_late = reconciling.has_compared_after(store, run_id, slot)
     return Inheritance(
         as_csv(carried), as_csv(ages), as_csv([it] for it in explained), is_reread, is_late
     )

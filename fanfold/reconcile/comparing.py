@@ -96,7 +96,7 @@ class Comparison:
             for *group, currency, decimals, longest, short, long, count in found:
                 total = EXACT.scaleb(Decimal((short or 0) + (long or 0)), -(decimals or 0))
                 total = EXACT.multiply(Decimal(longest), count) if longest else total
-                yield group, field.name, currency, total
+                yield group, field.name, currency.strip().upper(), total
 
     def fetch_the_rest(
         self, relations: Sequence[Relation], carried: Path, is_reread: Sequence[bool]

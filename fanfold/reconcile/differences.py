@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
+from fanfold.files.guessing import folded
 from fanfold.reconcile.plan import SIDES, Plan
 from fanfold.reconcile.results import KINDS as KINDS
 from fanfold.reconcile.results import Kind as Kind
@@ -27,6 +28,7 @@ State = Literal["open", "explained", "carried"]
 STATES: tuple[State, ...] = get_args(State)
 PAGE_LIMIT = 1000
 NOTE_CHARACTERS = 1000
+ENCODING = "utf-8-sig"  # of an export. Without the byte order mark, Excel garbles accents.
 Values = dict[str, str | None]  # by column, as text; None is NULL
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -139,7 +141,7 @@ def _remarks(plan: Plan) -> Iterator[str]:
         if where := plan.filters[place]:
             yield f"Only {side} rows where {where:.500}"
         for field in plan.compared:
-            if field.column(place).terms:
+            if folded(field.column(place).name) != folded(field.name):
                 yield f"On the {side}, {field.name} is {field.column(place).name}"
         if plan.grouped[place]:
             yield f"On the {side}, the rows of one key are added up"

@@ -9,7 +9,7 @@ from fanfold.files.engine import Engine
 from fanfold.files.guessing import folded
 from fanfold.files.kinds import File, NotReady
 from fanfold.files.opening import version_of
-from fanfold.files.sheet import as_text, open_sheet
+from fanfold.files.reading import as_text, open_sheet
 from fanfold.reconcile import values
 from fanfold.reconcile.plan import Column, Held, Plan
 from fanfold.reconcile.values import Relation

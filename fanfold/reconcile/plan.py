@@ -82,7 +82,7 @@ class Tally(BaseModel):
         return tally
 
     def add(self, name: str, currency: str, amount: Decimal) -> None:
-        totals = self.totals.setdefault(name, {})
+        totals, currency = self.totals.setdefault(name, {}), currency.strip().upper()
         totals[currency] = EXACT.add(totals.get(currency, 0), amount)
 
     def take(self, other: "Tally") -> None:

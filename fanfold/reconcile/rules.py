@@ -1,20 +1,18 @@
 """Matches what users ask to have compared to the columns that the sides have."""
 
-import re
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Literal
 
 from fanfold.files import guessing
 from fanfold.files.cells import Type
 from fanfold.files.guessing import folded, names_money
+from fanfold.reconcile import money
+from fanfold.reconcile.columns import Columns, Reader
 from fanfold.reconcile.files import FileReader
 from fanfold.reconcile.options import Options
 from fanfold.reconcile.plan import VERSION, Column, Field, Held, Plan
-from fanfold.reconcile.tables import TableReader
 from fanfold_shared.model.errors import UsageError, unknown
 
-Reader = TableReader | FileReader
 Pair = tuple[Column, Column]
 
 _TYPES: dict[Held, Type] = {
@@ -28,13 +26,10 @@ _TYPES: dict[Held, Type] = {
     "uuid": "uuid",
     "json": "json",
 }
-_FORMULA = re.compile(
-    r"(?P<minus>-\s*)?(?P<terms>.+?)(\s+\*\s+(?P<sign>.+?))?(\s*(?P<by>[/*])\s*1(?P<zeros>0+))?"
-)
 
 
 def plan_for(options: Options, readers: Sequence[Reader]) -> Plan:
-    left, right = sides = [_Columns(reader) for reader in readers]
+    left, right = sides = [Columns(reader) for reader in readers]
     for name in [*options.ignore, *options.context]:
         if not (left.has(name) or right.has(name)):
             raise unknown("column", name, [*left.names(), *right.names()])
@@ -51,18 +46,24 @@ def plan_for(options: Options, readers: Sequence[Reader]) -> Plan:
             for each in fields
         ):
             fields.append(_field(options, name, pair, readers, is_key))
+    _pair_currencies(options, fields, sides)
     left_out = [side.unused(fields, place) for place, side in enumerate(sides)]
     if options.compare is None:
         unasked = [[it for it in own if folded(side.our(it)) not in unjudged]
                    for own, side in zip(left_out, sides, strict=True)]  # fmt: skip
-        _refuse_lone_amounts(unasked, readers)
-        if all(each.is_key for each in fields) and all(unasked):
+        money.refuse_lone_amounts(unasked, readers, fields)
+        if all(each.is_key or each.is_context for each in fields) and all(unasked):
             raise UsageError(
                 f"{readers[0].label} and {readers[1].label} share no column but the key. "
                 "Pair their columns with --map (columns=), or compare only the key."
             )
-    _check(options, fields, readers)
-    _add_context(options, fields, sides)
+    _check(options, [field for field in fields if not field.is_context], readers)
+    for name in options.context:
+        if not any(folded(name) == folded(field.name) for field in fields):
+            ours, theirs = (side.find(name) if side.has(name) else None for side in sides)
+            fields.append(
+                Field(name=name, type="text", columns=(ours, theirs), is_key=False, is_context=True)
+            )
     return Plan(
         version=VERSION,
         labels=(readers[0].label, readers[1].label),
@@ -145,45 +146,6 @@ def _second_digits(column: Column, reader: Reader) -> int:
     return 6 if column.digits is None else column.digits
 
 
-def _refuse_lone_amounts(left_out: list[list[Column]], readers: Sequence[Reader]) -> None:
-    left, right = lone = [
-        [column.name for column in own if _could_be_money(column, reader)]
-        for own, reader in zip(left_out, readers, strict=True)
-    ]
-    if not (left or right):
-        return
-    found = " and ".join(
-        f"{', '.join(map(repr, names))} of {reader.label}"
-        for names, reader in zip(lone, readers, strict=True)
-        if names
-    )
-    mapping = f"{(left or ['COLUMN'])[0]}={(right or ['COLUMN'])[0]}"
-    for names, other, option in ((right, left, "--map"), (left, right, "--left-map")):
-        credit, debit = (
-            next((name for name in names if re.search(words, name, re.IGNORECASE)), None)
-            for words in (r"cr[eé]dit|haben|deposit|\bin\b", r"d[eé]bit|soll|withdraw|\bout\b")
-        )
-        if credit and debit and other:
-            mapping = f"{other[0]}={credit} - {debit}"
-            break
-        option = "--map"
-    raise UsageError(
-        f"No money may go uncompared, and nothing on the other side pairs with {found}. Pair the "
-        f"columns, as in {option} {mapping!r} (columns=), or leave one out on purpose with "
-        f"--ignore {(right or left)[-1]!r} (ignore=)."
-    )
-
-
-def _could_be_money(column: Column, reader: Reader) -> bool:
-    name = column.name
-    if column.holds in ("decimal", "float"):
-        return not (guessing.names_measure(name) or guessing.names_label(name))
-    if column.holds == "untyped" or (column.holds == "text" and names_money(name)):
-        cells = reader.sample(column)  # a Debit column can be empty for many rows
-        return guessing.could_be_money(name, cells) if cells else names_money(name)
-    return column.holds == "integer" and names_money(name)
-
-
 def _check(options: Options, fields: list[Field], readers: Sequence[Reader]) -> None:
     compared = {field.name: field for field in fields if not field.is_key}
     for name in options.types.keys() - {field.name for field in fields}:
@@ -205,92 +167,29 @@ def _check(options: Options, fields: list[Field], readers: Sequence[Reader]) -> 
         raise UsageError("A grouped side needs an amount to add up. Name it with --amounts.")
 
 
-def _add_context(options: Options, fields: list[Field], sides: list["_Columns"]) -> None:
-    """Add the columns that are shown but not compared. The currency is one, if it is neither."""
-    names = [field.name for field in fields] + [name for side in sides for name in side.names()]
-    currency = options.currency
-    if currency is None and any(field.is_amount for field in fields):
-        named = [name for name in names if guessing.names_currency(name)]
-        currency = next((it for it in named if len(folded(it).split("_")) == 1), None)
-        currency = currency or next(iter(named), None)
-    if currency and folded(currency) not in map(folded, names):
-        raise unknown("column for the currency:", currency, names)
-    for name in [*options.context, *([currency] if currency else [])]:
-        if not any(folded(name) == folded(field.name) for field in fields):
-            left, right = (side.find(name) if side.has(name) else None for side in sides)
-            fields.append(
-                Field(name=name, type="text", columns=(left, right), is_key=False, is_context=True)
-            )
-    for field in fields:
-        field.is_currency = folded(field.name) == folded(currency or "")
-
-
-class _Columns:
-    """One side's columns, under the reconciliation's names."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._all = reader.describe()
-        self._label = reader.label
-        self._renamed = reader.side.columns
-        self._ours = {self.find(name).name: name for name in self._renamed}
-
-    def our(self, column: Column) -> str:
-        return self._ours.get(column.name, column.name)
-
-    def names(self) -> list[str]:
-        taken = set(map(folded, self._renamed))  # a column of such a name is not compared
-        used = {each.name for name in self._renamed for each in self.find(name).sources}
-        own = [
-            self.our(column)
-            for column in self._all
-            if column.name in self._ours
-            or not (folded(column.name) in taken or column.name in used)
-        ]
-        return list(dict.fromkeys([*own, *self._renamed]))
-
-    def has(self, name: str) -> bool:
-        return folded(name) in map(folded, self.names())
-
-    def unused(self, fields: list[Field], place: int) -> list[Column]:
-        used = {each.name for field in fields for each in field.column(place).sources}
-        return [column for column in self._all if column.name not in used]
-
-    def find(self, name: str) -> Column:
-        renamed = {folded(ours): theirs for ours, theirs in self._renamed.items()}
-        own = renamed.get(folded(name))
-        return self._named(name) if own is None else self._named_or_worked_out(own)
-
-    def _named(self, name: str) -> Column:
-        found = [column for column in self._all if column.name == name]
-        found = found or [column for column in self._all if folded(column.name) == folded(name)]
-        if not found:
-            raise unknown(f"column of {self._label}:", name, [each.name for each in self._all])
-        if len(found) > 1:
-            raise UsageError(f"{self._label} has two columns named {name!r}. Rename one.")
-        return found[0]
-
-    def _named_or_worked_out(self, text: str) -> Column:
-        """A column, or a formula such as `Credit - Debit`, `-Amount` or `cents / 100`."""
-        names = {folded(column.name) for column in self._all}
-        formula = _FORMULA.fullmatch(text.strip())
-        if folded(text) in names or not formula:
-            return self._named(text)
-        parts = re.split(r"\s+([-+])\s+", formula["terms"])
-        if folded(formula["terms"]) in names:
-            parts = [formula["terms"]]
-        elif len(parts) == 1 and {*map(folded, tight := re.split(r"([-+])", parts[0]))} <= {
-            *names,
-            "-",
-            "+",
-        }:
-            parts = tight
-        signs: list[Literal["+", "-"]] = ["-" if formula["minus"] else "+"]
-        signs += ["-" if sign == "-" else "+" for sign in parts[1::2]]
-        terms = list(zip(signs, map(self._named, parts[::2]), strict=True))
-        return Column(
-            name=text,
-            holds="untyped",
-            terms=terms,
-            shift=len(formula["zeros"] or "") * (-1 if formula["by"] == "/" else 1),
-            signed_by=self._named(formula["sign"]) if formula["sign"] else None,
+def _pair_currencies(options: Options, fields: list[Field], sides: list[Columns]) -> None:
+    """An amount equals only one in the same currency, so that is compared unless it is left out."""
+    if options.currency and not any(side.has(options.currency) for side in sides):
+        names = [name for side in sides for name in side.names()]
+        raise unknown("column for the currency:", options.currency, names)
+    has_amounts = any(field.is_amount for field in fields)
+    left, right = found = [money.currency_of(side, options.currency) for side in sides]
+    if not (name := left or right) or not (has_amounts or options.currency):
+        return
+    named = {folded(each) for each in found if each}
+    if field := next((it for it in fields if folded(it.name) in named), None):
+        field.is_currency = True
+        return
+    is_wanted = named.isdisjoint(map(folded, [*options.ignore, *options.context]))
+    ours, theirs = (side.find(it) if it else None for side, it in zip(sides, found, strict=True))
+    is_compared = bool(ours and theirs and has_amounts and is_wanted)
+    fields.append(
+        Field(
+            name=name,
+            type="text",
+            columns=(ours, theirs),
+            is_key=False,
+            is_context=not is_compared,
+            is_currency=True,
         )
+    )

@@ -16,7 +16,8 @@ class Side:
 
     `where` is a condition, SQL text, or a function of `ctx` that returns one. `columns` maps the
     reconciliation's names to this side's. With `grouped`, the rows of one key are added up. `tz` is
-    the zone of timestamps that carry none, which is UTC by default.
+    the zone of timestamps that carry none, which is UTC by default. `visible_only` accepts that
+    row-level security hides some rows.
     """
 
     table: Any
@@ -26,6 +27,7 @@ class Side:
     columns: Mapping[str, str] = field(default_factory=dict)
     grouped: bool = False
     tz: str | None = None
+    visible_only: bool = False
 
     def __post_init__(self) -> None:
         find_zone(self.tz)

@@ -21,7 +21,7 @@ from fanfold_shared.db.database import Database
 from fanfold_shared.db.datetimes import bind_instants, is_aware
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.schedules.zones import find_zone
-from fanfold_shared.sources.sql import selects
+from fanfold_shared.sources.sql import catalog, selects
 
 BLOCK_BYTES = 4 * 2**20  # the most text that a server joins into one value
 _FIRST_ROWS, _MOST_ROWS = 10, 20_000  # of one fetch
@@ -153,6 +153,18 @@ class TableReader:
         )
         with self.connect() as connection:
             return connection.execute(self.select(*starts).limit(_SAMPLE_ROWS)).mappings().all()
+
+    def check_row_security(self) -> None:
+        if self.side.visible_only or not self.database.is_postgres:
+            return
+        with self.connect() as connection:
+            facts = catalog.table_facts(connection, self._table.schema, self._table.name)
+        if facts.signature.hides_rows:
+            raise UsageError(
+                f"Row-level security may hide rows of {self.label} from this database user. Give "
+                "the user BYPASSRLS, or compare only the rows that it sees with --visible-only "
+                "(visible_only=True)."
+            )
 
     def is_empty(self) -> bool:
         with self.connect() as connection:

@@ -186,6 +186,8 @@ def are_equal(field: Field, a: str, b: str, currencies: tuple[str, str]) -> str:
         if field.precision is not None:  # the coarser side has rounded or cut its value
             step = 10 ** (6 - field.precision)
             near += f" OR (abs({x} - {y}) < {step} AND ({x} % {step} = 0 OR {y} % {step} = 0))"
+    elif field.is_currency:
+        near = _same_currency(f"upper({a})", f"upper({b})")
     elif field.type == "json":
         # DuckDB reads a number as a double, so long ones must also be equal as text.
         x, y = (f"list_sort(regexp_extract_all({each}, '[0-9.]{{16,}}'))" for each in (a, b))
@@ -209,6 +211,9 @@ def _near_numbers(field: Field, a: str, b: str) -> str:
 def _agree(a: str, b: str, currency_a: str, currency_b: str) -> str:
     """Whether two amounts can be in one currency. `€5` and `5 EUR` can, and `€5` and `$5` not."""
     x, y = f"coalesce({unit(a)}, upper({currency_a}))", f"coalesce({unit(b)}, upper({currency_b}))"
+    return f"(coalesce({unit(a)}, {unit(b)}) IS NULL OR coalesce({_same_currency(x, y)}, true))"
+
+
+def _same_currency(x: str, y: str) -> str:
     pairs = ", ".join(literal(f"{s} {code}") for s, codes in CURRENCIES.items() for code in codes)
-    return f"""(coalesce({unit(a)}, {unit(b)}) IS NULL OR coalesce({x} = {y}
-        OR {x} || ' ' || {y} IN ({pairs}) OR {y} || ' ' || {x} IN ({pairs}), true))"""
+    return f"{x} = {y} OR {x} || ' ' || {y} IN ({pairs}) OR {y} || ' ' || {x} IN ({pairs})"

@@ -16,16 +16,16 @@ from sqlalchemy import exc
 from fanfold.files.cells import Spelling, literal
 from fanfold.files.engine import Engine, first_line, read_csv, read_parquet
 from fanfold.files.kinds import NotReady
-from fanfold.files.sheet import reading
+from fanfold.files.reading import reading
 from fanfold.reconcile import buckets, carrying, copies, ranges, results, rules, values
 from fanfold.reconcile import plan as plans
+from fanfold.reconcile.columns import Reader
 from fanfold.reconcile.comparing import Comparison
 from fanfold.reconcile.copies import Copier, Piece
 from fanfold.reconcile.files import FileReader
 from fanfold.reconcile.job import PARTS, Definition
 from fanfold.reconcile.plan import Plan, Tally
 from fanfold.reconcile.ranges import Ranges
-from fanfold.reconcile.rules import Reader
 from fanfold.reconcile.sides import Side
 from fanfold.reconcile.tables import TableReader
 from fanfold.reconcile.values import Relation
@@ -95,6 +95,8 @@ class Work:
             readers = [self._reader(side, engine) for side in (0, 1)]
             for reader in readers:
                 reader.describe()
+                if isinstance(reader, TableReader):
+                    reader.check_row_security()
                 if not self._job.allow_empty and reader.is_empty():
                     raise NotReady(f"{reader.label} has no rows to compare.")
             plan = rules.plan_for(self._job.options, readers)

@@ -1,5 +1,6 @@
 """What a reconciliation found: its part of the API, and the Differences page."""
 
+import codecs
 import operator
 import re
 from itertools import islice, takewhile
@@ -80,7 +81,8 @@ def export_differences(
     # Starlette fetches each piece on a worker thread, which is slow, so a piece has many lines.
     pieces = iter(lambda: "".join(islice(lines, differences.PAGE_LIMIT)), "")
     name = f'attachment; filename="run-{run_id}-differences.csv"'
-    return StreamingResponse(pieces, media_type="text/csv", headers={"content-disposition": name})
+    content = codecs.iterencode(pieces, differences.ENCODING)
+    return StreamingResponse(content, media_type="text/csv", headers={"content-disposition": name})
 
 
 @router.post("/runs/{run_id}/differences/{number}/explain")

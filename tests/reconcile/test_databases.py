@@ -1,7 +1,9 @@
 import csv
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from datetime import timedelta
 from decimal import Decimal
+from uuid import uuid4
 
 import pytest
 import sqlalchemy as sa
@@ -309,6 +311,22 @@ def test_an_amount_that_only_one_table_has_is_refused_until_it_is_ignored(lab):
     assert "--ignore 'fee_cents'" in lab.run(left, right).error
     assert lab.found(left, right, ignore="fee_cents") == set()
     assert (lab.summary.verdict, lab.summary.left_out) == ("equal", ["fee_cents"])
+
+
+def test_a_side_that_row_level_security_filters_is_refused_unless_it_is_meant(lab):
+    left = lab.table("postgres", "id INTEGER", [(1,), (2,)])
+    right, role = lab.table("postgres", "id INTEGER", [(1,)]), f"reader_{uuid4().hex}"
+    lab.execute(left, f"CREATE ROLE {role}; GRANT SELECT ON {{}}, {right.table} TO {role}")
+    lab.execute(left, "ALTER TABLE {0} ENABLE ROW LEVEL SECURITY")
+    lab.execute(left, "CREATE POLICY one ON {0} USING (id = 1)")
+    url = lab.app.engine("postgres").url.update_query_dict({"options": f"-crole={role}"})
+    try:
+        with closing(App(lab.app.engine().url, databases={"postgres": url})) as app:
+            reader = Lab(app)
+            assert "BYPASSRLS" in reader.run(left, right).error
+            assert reader.found(replace(left, visible_only=True), right) == set()
+    finally:
+        lab.execute(left, f"DROP OWNED BY {role}; DROP ROLE {role}")
 
 
 def test_pages_and_the_export_hold_every_difference_as_text(lab):

@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from fanfold import UsageError
 from fanfold.files.engine import Engine
 from fanfold.files.kinds import NotReady
-from fanfold.files.sheet import reading
+from fanfold.files.reading import reading
 from fanfold.reconcile import CsvFile, Side, differences, reconcile, rules, values
 from fanfold.reconcile.comparing import Comparison
 from fanfold.reconcile.files import FileReader
@@ -81,6 +81,8 @@ def read(tmp_path, engine):
         (STATEMENT.replace("0\n", "0,x\n"), {}),
         (STATEMENT.replace("amount", "amount,").replace("50\n", "50,x\n"), {}),
         (STATEMENT.replace("amount", "amount,memo").replace("\nA2", "\r\nA2"), {}),
+        (STATEMENT.replace("amount", '"amount\n(EUR)"'), {}),
+        ('"Open quote\n' + STATEMENT.replace("amount", '"amount\n(EUR)"'), {}),
         (STATEMENT[15:], {"header": ["ref", "day", "amount"]}),
         (STATEMENT.replace("1250.50", "1250.50 CR").replace("-42.10", "42.10Dr"), {}),
         (STATEMENT.replace("1250.50", '"1,250.50 EUR"').replace("-42.10", "-4.21E1"), {}),
@@ -116,6 +118,7 @@ def test_a_statement_reads_the_same_however_it_was_saved(read, content, options)
         ("ref\tday\tamount\nA1\t2024-01-03\t1.250\n", "Line 2 .*'1.250'.* two ways"),
         (STATEMENT.replace("1250.50", "12 apples"), "Line 2 .* not a number"),
         (STATEMENT[15:], "--header"),
+        ("A0,2024-01-01,5\n" + STATEMENT, "Line 1 .* looks like a row"),
         (gzip.compress(STATEMENT.encode(), mtime=0)[:-9], "not complete"),
     ],
 )
@@ -132,6 +135,25 @@ def test_text_that_looks_the_same_is_the_same_in_a_file(read):
 def test_a_dash_is_empty_and_a_last_payment_is_never_a_footer(read):
     rows = read(STATEMENT + "A3,-,-\n,2024-03-01,5\n", skip_footer=2)
     assert rows[2:] == [["A3", None, None], [None, "2024-03-01", "5"]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "A1,2024-01-03,5,0\nA2,2024-01-03,6,0\nInterest,2024-01-31,7,0\n",
+        "A1,2024-01-03,5,0\nInterest,2024-01-31,5,0\n",
+    ],
+)
+def test_a_last_payment_that_is_a_sum_by_chance_is_kept(read, rows):
+    assert read(f"ref,day,amount,fee\n{rows}", skip_footer=1)[-1][0] == "Interest"
+
+
+def test_no_line_is_a_footer_if_the_file_is_said_to_have_none(read):
+    assert read(STATEMENT + "TOTAL,2024-03-01,60\n", skip_footer=0)[2][0] == "TOTAL"
+
+
+def test_a_quote_inside_a_cell_keeps_its_spaces_in_a_ragged_file(read):
+    assert read(STATEMENT + '"5"" ,x" ,2024-03-01\n', skip_footer=0)[2][0] == '5" ,x'
 
 
 def test_workbooks_archives_and_parquet_read_the_same(read, tmp_path):

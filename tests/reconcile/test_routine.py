@@ -1,7 +1,9 @@
 """One reconciliation, morning after morning."""
 
+import codecs
 import csv
 import os
+from contextlib import closing
 from datetime import timedelta
 
 import pytest
@@ -62,7 +64,8 @@ def test_a_difference_alerts_ages_and_stays_explained_until_it_changes(app, tmp_
     assert books.found() == [("B", "open", 2), ("Ü1", "explained", 2)]
     export = tmp_path / "out.csv"
     listing = books.command("differences", books.run.id, "--search", "ü", "--output", export)
-    [row] = csv.DictReader(export.read_text().splitlines())
+    [row] = csv.DictReader(export.read_text("utf-8-sig").splitlines())
+    assert export.read_bytes().startswith(codecs.BOM_UTF8)
     assert (listing.exit_code, row["ref"], row["note"], row["age_days"]) == (1, "Ü1", "A fee", "2")
 
     assert books.day(4, "Ü1,5.00", "Ü1,6") == [("Ü1", "explained", 3)]
@@ -99,6 +102,23 @@ def test_a_side_that_still_holds_a_carried_row_has_it_once(app, tmp_path):
         right.write_text(f"ref,amount\n{banked}\n")
         verdicts.append(differences.summary(app.store, app.run(job, threads=1).id).verdict)
     assert verdicts == ["pending", "pending", "equal"]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_no_carried_row_is_lost_when_files_keep_their_names_or_carrying_ends(app, tmp_path):
+    sides = {side: CsvFile(lambda ctx, side=side: tmp_path / side) for side in ("left", "right")}
+
+    def verdict(app, day, extra=""):
+        (tmp_path / "left").write_text(f"ref,amount\nR{day},1\n{extra}")
+        (tmp_path / "right").write_text(f"ref,amount\nR{day},1\n")
+        run = app.run("inbox", slot=f"2020-03-0{day}", threads=1)
+        return differences.summary(app.store, run.id).verdict
+
+    reconcile(app, "inbox", **sides, key="ref", carry_forward=timedelta(days=9))
+    assert [verdict(app, 1, "L1,5"), verdict(app, 2)] == ["pending", "pending"]
+    with closing(App(app.engine().url, namespace=app.store.namespace)) as later:
+        reconcile(later, "inbox", **sides, key="ref")
+        assert verdict(later, 3) == "different"
 
 
 def test_a_test_clock_waits_for_a_late_file_and_then_gives_up(tmp_path):

@@ -62,6 +62,30 @@ def test_a_file_that_changes_stops_the_run_until_it_is_put_back(app, tmp_path):
     assert got(app) == (40, 40, 4000)
 
 
+@pytest.mark.parametrize(
+    ("content", "first"),
+    [
+        ("url\na\nb;c=1\nd\n", {"url": "a"}),
+        ("ref,amount,\nA,1,x\nB,2,y\nC,3,z\n", {"ref": "A", "amount": "1", "column 3": "x"}),
+        ("Period,May\nref,n,memo\nA,1,x\nB,2,\nC,3,\n", {"ref": "A", "n": "1", "memo": "x"}),
+    ],
+)
+def test_no_row_is_taken_for_the_header_or_a_title(app, tmp_path, content, first):
+    (path := tmp_path / "in.csv").write_text(content)
+    seen = []
+    app.run(app.job(name="job", over=CsvFile(path))(lambda it, ctx: seen.extend(it)), threads=1)
+    assert (len(seen), seen[0]) == (3, first)
+
+
+def test_a_retry_under_another_filter_is_refused(app, tmp_path):
+    (path := tmp_path / "in.csv").write_text("ref,amount\nA1,1\nA2,x\nB1,3\nB2,4\n")
+    source = CsvFile(path, types={"amount": "number"}, where="ref LIKE 'A%'")
+    run = app.run(importing(app, source), threads=1)
+    source.where = "ref LIKE 'B%'"
+    assert "with other options" in run.retry().error
+    assert got(app) == (1, 1, 100)
+
+
 def test_parquet_files_keep_their_types(app, tmp_path):
     row = "1.50 AS amount, DATE '2024-01-31' AS day, TIMESTAMPTZ '2024-01-31 01:00:00+01' AS \"at\""
     paths, seen = [str(tmp_path / f"{n}.parquet") for n in range(2)], []

@@ -70,6 +70,32 @@ def test_a_currency_sign_counts_and_so_does_the_zero_of_an_account(compare):
     assert [each.key["ref"] for each in compare.items] == ["A1"]
 
 
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [("price,1.50", "unit_price,9.50"), ("fx_amount,1.50", "kurs,1.5"), ("yen,100", "en,999")],
+)
+def test_money_under_an_unusual_name_is_refused_too(compare, left, right):
+    sides = ("ref,memo,{}\nA,x,{}\n".format(*each.split(",")) for each in (left, right))
+    assert "No money may go uncompared" in compare(*sides)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Währung", {}), ("currency", {"compare": "amount"})]
+)
+def test_the_currency_is_compared_with_the_amount_unless_it_is_ignored(compare, name, options):
+    statement = f"ref,Valuta,amount,{name}\nA1,02.03.2026,100,USD\nA2,03.03.2026,-25.5,eur\n"
+    summary = compare(LEDGER, statement, **options)
+    assert [(it.key["ref"], it.columns) for it in compare.items] == [("A1", ["currency"])]
+    assert [(it.currency, it.difference) for it in summary.totals] == [("EUR", 100), ("USD", -100)]
+    assert compare(LEDGER, statement, ignore=name, **options).verdict == "equal"
+
+
+def test_a_number_that_starts_like_a_date_is_not_cut_down_to_one(compare):
+    left = "ref,invoice,amount\n2024-01-31-001,2024-01-31 0017,5\n"
+    compare(left, left.replace("0017", "0018"))
+    assert [each.columns for each in compare.items] == [["invoice"]]
+
+
 def test_two_files_are_compared_by_meaning_each_in_its_own_spelling(compare):
     left = (
         "ref,day,delta,at,clock,paid,doc\n"

@@ -21,6 +21,7 @@ def test_a_reconciliation_is_summed_up_paged_and_exported(small_app, open_dashbo
     assert len(first["items"] + rest["items"]) == 60
     exported = client.get(f"/api{here}/differences.csv").text
     assert len(exported.splitlines()) == 61 and "'=<b>1" in exported
+    assert exported.startswith("\ufeffkind,") and exported.count("\ufeff") == 1
 
 
 def test_the_page_searches_pages_back_shows_what_differs_and_takes_notes(small_app, open_dashboard):
