@@ -28,6 +28,7 @@ def trust_one_authority(config):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "unmigrated: `database_url` starts without Fanfold's tables")
+    config.addinivalue_line("markers", "conditions: what a test in a browser must run under")
     # Found once, before xdist starts its processes, so that they share any container.
     for server in servers.LOCAL:
         os.environ[servers.variable(server)] = servers.find(server) or ""

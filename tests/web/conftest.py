@@ -1,3 +1,4 @@
+import shutil
 import socket
 import threading
 from contextlib import ExitStack, suppress
@@ -5,12 +6,24 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 import uvicorn
+from playwright.sync_api import sync_playwright
 
 from fanfold import web
+from tests.servers import lack
 from tests.waiting import wait_until
+from tests.web.browsing import User, conditions_for
+from tests.web.proxy import proxy_to, self_signed
 
 TOKEN = "a-token-for-tests-0123456789"
 AS_PAGE = {"accept": "text/html"}
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 def free_port():
@@ -66,3 +79,55 @@ def host_app(make_app):
 def client_of(port):
     wait_until(lambda: is_listening(port))
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
+
+
+def pytest_generate_tests(metafunc):
+    if "conditions" in metafunc.fixturenames:
+        tests = [name for name in vars(metafunc.module) if name.startswith("test_")]
+        position = len(metafunc.module.__name__) + tests.index(metafunc.function.__name__)
+        marker = metafunc.definition.get_closest_marker("conditions")
+        pinned = marker.kwargs if marker else {}
+        metafunc.parametrize("conditions", conditions_for(position, **pinned), ids=str)
+
+
+# Not for the session: Playwright's event loop would get in the way of other tests' `asyncio.run`.
+@pytest.fixture(scope="package")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        lack("no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    return self_signed(tmp_path_factory.mktemp("tls"))
+
+
+@pytest.fixture
+def user(conditions, browser, tls, monkeypatch, new_database, make_app, open_dashboard):
+    """A `User` with an app. The test must end with no script error or policy violation."""
+    faults = []
+    screen = {"width": 360, "height": 700} if conditions.phone else {"width": 1200, "height": 700}
+    with ExitStack() as stack:
+
+        def start(app, proxy):
+            is_proxied, settings, token = proxy or conditions.tls, app.deployment.settings, None
+            if is_proxied and not settings.web_token:
+                settings.web_token = token = TOKEN
+            direct = open_dashboard(app).base_url
+            if not is_proxied:
+                return str(direct), None, None
+            proxy = stack.enter_context(proxy_to(direct.port, tls if conditions.tls else None))
+            return proxy.url, proxy, token
+
+        with browser.new_context(viewport=screen, ignore_https_errors=True) as context:
+            page = context.new_page()
+            page.clock.install()
+            page.on("pageerror", faults.append)
+            page.on("console", lambda line: "Content Security" in line.text and faults.append(line))
+            app = make_app(new_database(conditions.kind, migrated=True))
+            user = User(page, conditions, app, start)
+            yield user
+            user.check_width()
+    assert not faults
