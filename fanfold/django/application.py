@@ -39,7 +39,7 @@ class DjangoApp(App):
         return str(getattr(settings, "FANFOLD", {}).get("DATABASE", DEFAULT_DB_ALIAS))
 
     @property
-    def deployment(self) -> Deployment:  # type: ignore[override]
+    def deployment(self) -> Deployment:
         with self._following:
             self._deployment = deployment = self._deployment or _new_deployment()
             names = [each["NAME"] for each in connections.settings.values()]
@@ -90,7 +90,7 @@ class DjangoApp(App):
             )
         return super().run(*arguments, **options)
 
-    def trigger(self, *arguments: Any, db: Any = None, **options: Any) -> Run:
+    def trigger(self, *arguments: Any, db: Any = None, **options: Any) -> Any:
         """As `App.trigger`. Inside `atomic()`, the run exists only if that commits."""
         wrapper = connections[self.alias]
         if db is not None or not _is_in_transaction(wrapper):

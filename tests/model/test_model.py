@@ -57,9 +57,9 @@ def test_rows_are_done_twice_without_the_fence(search, writes_to, monkeypatch):
     guard = receipts if writes_to else shards
     checkpoint = guard.checkpoint
 
-    def unfenced(connection, claim, progress):
+    def unfenced(connection, claim, *progress):
         try:
-            checkpoint(connection, claim, progress)
+            checkpoint(connection, claim, *progress)
         except ClaimLost:
             if claim.row.kind == "plan":
                 raise

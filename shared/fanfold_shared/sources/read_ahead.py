@@ -14,7 +14,7 @@ class ReadAhead:
     def __init__(self, earlier: "ReadAhead | None" = None) -> None:
         self._slices: dict[TreeNode, Slice | None] = {}
         self._expected: int = earlier._taken if earlier else 0
-        self._taken = 0
+        self._taken: int = 0
         self._was_open = False
 
     def has(self, child: TreeNode) -> bool:
