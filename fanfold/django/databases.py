@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any
 
 from django.db import connections
@@ -97,6 +98,7 @@ class DjangoDatabase(Database):
 
 def on_driver_connection(engine: Engine, driver_connection: Any, record: Any = None) -> Connection:
     """For statements on a connection that somebody else commits and closes."""
+    record = record or SimpleNamespace(driver_connection=driver_connection)
     proxy = _AdhocProxiedConnection(driver_connection, record)
     return Connection(engine, proxy, _has_events=False, _allow_revalidate=False)
 

@@ -143,6 +143,7 @@ class QuerySetSlice(RowSlice):
         if loaded and len(loaded.items) < len(keys):
             stays = [key in loaded.rows for key in keys]
             keys, counts = list(compress(keys, stays)), list(accumulate(stays))
+            listed = copy(listed)  # a parent that has left its filter is loaded from it again
             listed.keep(stays)
             if listed.group_ends:
                 listed.group_ends = sorted({counts[end - 1] for end in listed.group_ends} - {0})

@@ -408,7 +408,7 @@ class OneRun(RuleBasedStateMachine):
         with settle.settling(self.store, self.job_id, self.run_id) as (change, _):
             if pieces:
                 progress = shards.plan(change, claim, [Child(p.upto, p.rows) for p in pieces])
-            if is_last:
+            else:
                 shards.close(change.connection, claim)
         if is_last:
             self.hands.remove(hand)

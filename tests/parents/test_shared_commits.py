@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fanfold import Items, Permanent, Range, Retry, Rows
 from fanfold_shared.store.work import allowance
-from fanfold_workers import attempt, shared_commits, sizing
+from fanfold_workers import attempt, giving_way, pacer, shared_commits, sizing
 from fanfold_workers.shared_commits import Handled
 from fanfold_workers.sizing import Timing
 from tests.pipeline.bank import shards_of
@@ -28,6 +28,9 @@ def whatever_the_clock_says(monkeypatch, steady_planner):
     monkeypatch.setattr(shared_commits, "_COMMITS_A_CALL", 1e9)
     monkeypatch.setattr(shared_commits, "_LONGEST_SECONDS", 1e9)
     monkeypatch.setattr(sizing, "batch_rows", lambda *_: 1000)
+    # On a busy machine these would divide a parent, or send a shard's rest to the back of the line.
+    monkeypatch.setattr(giving_way, "HOLD_SECONDS", 60)
+    monkeypatch.setattr(pacer.Pacing, "after_batch", lambda *_: True)
 
 
 @pytest.fixture

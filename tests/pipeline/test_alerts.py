@@ -31,10 +31,11 @@ def webhook(monkeypatch):
 def define_broken(app):
     heard = []
     app.on_alert(heard.append)
+    password = "s3cret"  # away from the line that a traceback quotes
 
     @app.job
     def broken(ctx):
-        raise Permanent("no such <rate> at https://me:" + "s3cret@localhost/")
+        raise Permanent(f"no such <rate> at https://me:{password}@localhost/")
 
     return heard
 

@@ -556,3 +556,19 @@ def test_a_retry_of_rows_that_are_still_bad_is_not_taken_for_an_outage(app):
 
     run = app.run("call").retry()
     assert (run.state, run.items_failed) == ("failed", 30)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_logged_traceback_has_no_values_of_rows_and_can_be_encoded(app, caplog):
+    values = {"card": "4111-1111"}
+
+    @app.job(retry=Retry(attempts=1))
+    def charge(ctx):
+        try:
+            ctx.db.execute(sa.text("INSERT INTO nowhere VALUES (:card)"), values)
+        except sa.exc.DBAPIError as error:
+            raise ValueError(chr(0xD800)) from error
+
+    assert app.run("charge").state == "failed"
+    assert b"INSERT INTO nowhere" in caplog.text.encode()
+    assert values["card"] not in caplog.text

@@ -165,7 +165,7 @@ def test_many_small_parents_make_few_shards_and_cost_a_query_each(world):
     fill(world, "sqlite", "n, (n - 1) / 3")
     source = Range(0, ROWS // 3).then(lambda n: Rows(table, where=table.c.user_id == n))
     with world.statements() as statements:
-        shards = world.plan(source, rows=3000, count=20)
+        shards = world.plan(source, rows=3000, count=40)  # too many keys for one query
     assert len(shards) == 10 and len(statements) < 30
     with world.statements() as statements:
         assert len(world.items(source, *shards[3])) == 3000

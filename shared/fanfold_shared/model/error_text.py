@@ -36,7 +36,8 @@ def report_of(error: BaseException) -> str:
 
 
 def traceback_for_log(trace: str) -> str:
-    return str(without_passwords(_ROW_VALUES.sub("", trace)))
+    """Without passwords or rows' values, in text that any file or socket can encode."""
+    return limits.storable(without_passwords(_ROW_VALUES.sub("", trace)), limits.ERROR_CHARACTERS)
 
 
 def in_words(error: BaseException) -> str:

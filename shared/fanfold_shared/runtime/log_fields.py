@@ -7,8 +7,6 @@ from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
-from fanfold_shared.model.error_text import traceback_for_log
-
 _fields: ContextVar[Mapping[str, Any] | None] = ContextVar("fanfold_log_fields", default=None)
 
 
@@ -32,9 +30,6 @@ def _install() -> None:
         record = make(*arguments, **options)
         for name, value in (_fields.get() or {}).items():
             vars(record).setdefault(name, value)
-        if record.exc_info and record.name == "fanfold":  # formatters show this text if it is set
-            trace = logging.Formatter().formatException(record.exc_info)
-            record.exc_text = traceback_for_log(trace)
         return record
 
     logging.Logger.makeRecord = make_with_fields  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from fanfold_shared.db.faults import is_transient
-from fanfold_shared.model.error_text import in_words, without_passwords
+from fanfold_shared.model.error_text import in_words, traceback_for_log
 from fanfold_shared.model.errors import FanfoldError
 
 log = logging.getLogger("fanfold")
@@ -17,14 +17,14 @@ RETRY_SECONDS = 0.5
 Result = TypeVar("Result")
 
 
-def _hide_passwords(record: logging.LogRecord) -> bool:
+def _clean_traceback(record: logging.LogRecord) -> bool:
     """Formatters take a traceback's text from the record, so this holds for the user's too."""
     if record.exc_info:
-        record.exc_text = without_passwords(logging.Formatter().formatException(record.exc_info))
+        record.exc_text = traceback_for_log(logging.Formatter().formatException(record.exc_info))
     return True
 
 
-log.addFilter(_hide_passwords)
+log.addFilter(_clean_traceback)
 
 
 def is_expected(error: BaseException) -> bool:
