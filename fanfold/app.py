@@ -17,6 +17,7 @@ from fanfold.hosting.process import WORKER_THREADS
 from fanfold.run import Promise, Run
 from fanfold_shared.db.given_engines import Location, resolve
 from fanfold_shared.db.orm_sessions import SessionKind
+from fanfold_shared.model import actors
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.durations import Duration
 from fanfold_shared.model.errors import UsageError, unknown
@@ -48,6 +49,7 @@ class TriggerOptions(TypedDict, total=False):
     slot: When | None
     rerun: bool
     limit: int | None
+    note: str | None
 
 
 class App:
@@ -199,6 +201,7 @@ class App:
         rerun: bool = False,
         db: Any = None,
         limit: int | None = None,
+        note: str | None = None,
     ) -> Run | Awaitable[Run]:
         """Hand a run to the fleet.
 
@@ -206,7 +209,7 @@ class App:
         one that has run needs `rerun=True`; a date stands for the schedule's slot on that day, and
         text is read in the schedule's zone. With `db`, the run is stored in the caller's
         transaction and exists only if that commits. If `db` is async, await the result. The run
-        pauses after about `limit` rows.
+        pauses after about `limit` rows. `note` says why, for whoever reads its history.
         """
         name = name.name if isinstance(name, Job) else name
         job = self.deployment.jobs.get(name)
@@ -218,9 +221,11 @@ class App:
             rerun=rerun,
             row_limit=limit,
             code=self.deployment.jobs,
+            by=actors.current(note),
         )
         if db is None:
-            return Run(self.store, triggers.trigger(self.store, self.job_row(name), request))
+            run, notice = triggers.place(self.store, self.job_row(name), request)
+            return Run(self.store, run.id, notice=notice)
         if inspect.iscoroutinefunction(getattr(db, "commit", None)):
             return self._trigger_awaited(db if hasattr(db, "run_sync") else db(), name, request)
         return self._trigger_within(db, name, request)
@@ -242,8 +247,9 @@ class App:
     def _trigger_within(self, db: Any, name: str, request: triggers.Request) -> Run:
         connection = _connection_of(db)
         row = self._job_row_within(connection, name)
-        run = triggers.trigger_within(self.store, connection, row, request)
-        return Run(self.store, run.id, promise=Promise(name, run, connection.get_transaction()))
+        run, notice = triggers.trigger_within(self.store, connection, row, request)
+        promise = Promise(name, run, connection.get_transaction())
+        return Run(self.store, run.id, promise=promise, notice=notice)
 
     def _job_row_within(self, connection: Connection, name: str) -> JobRow:
         store, job = self.store, self.deployment.jobs.get(name)
@@ -267,17 +273,22 @@ class App:
         *,
         slot: When | None = None,
         rerun: bool = False,
+        note: str | None = None,
         threads: int = WORKER_THREADS,
         watch: Callable[[int], None] = lambda run_id: None,
     ) -> Run:
         """Do a run in this process, and return it when it has ended, failed or not.
 
-        `slot` and `rerun` are as for `trigger`. `watch` is called with the run's id about ten
-        times a second.
+        `slot`, `rerun` and `note` are as for `trigger`. `watch` is called with the run's id about
+        ten times a second.
         """
         job = self.get_job(name)
         request = triggers.Request(
-            params=job.dump_params(params), slot=slot, rerun=rerun, code=self.deployment.jobs
+            params=job.dump_params(params),
+            slot=slot,
+            rerun=rerun,
+            code=self.deployment.jobs,
+            by=actors.current(note),
         )
         self.deployment.check_databases(job)
 

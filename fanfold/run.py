@@ -44,6 +44,7 @@ class Run:
     error: str | None  # why it failed
     reason: str | None  # why it was skipped or replaced, or is held back
     slots: int  # how many a skipped run stands for
+    notice: str | None  # why the trigger that returned it started no run, if so
 
     def __init__(
         self,
@@ -51,8 +52,9 @@ class Run:
         run_id: int,
         go_on_here: Callable[[int], object] | None = None,
         promise: Promise | None = None,
+        notice: str | None = None,
     ) -> None:
-        self.id = run_id
+        self.id, self.notice = run_id, notice
         self._store = store
         self._go_on_here = go_on_here
         self._promise = promise
@@ -123,24 +125,24 @@ class Run:
                 raise TimeoutError(f"Run {self.id} is still {self.state} after {patience:g} s.")
             time.sleep(min(0.01 + waited / 50, _LONGEST_POLL_SECONDS, patience - waited))
 
-    def pause(self) -> Self:
+    def pause(self, note: str | None = None) -> Self:
         """Have each thread commit its batch and stop. The run keeps its place under `max_runs`."""
-        control.pause(self._store, self._stored_id())
+        control.pause(self._store, self._stored_id(), note)
         return self.refresh()
 
-    def resume(self) -> Self:
+    def resume(self, note: str | None = None) -> Self:
         """Go on: on the fleet, or here and to the end if the run came from `app.run`."""
-        control.resume(self._store, self._stored_id())
+        control.resume(self._store, self._stored_id(), note)
         return self._go_on()
 
-    def cancel(self) -> Self:
+    def cancel(self, note: str | None = None) -> Self:
         """End the run now. What has committed stays, and batches in hand roll back."""
-        control.cancel(self._store, self._stored_id())
+        control.cancel(self._store, self._stored_id(), note)
         return self.refresh()
 
-    def retry(self) -> Self:
+    def retry(self, note: str | None = None) -> Self:
         """Do what a failed or cancelled run left undone, where `resume` would."""
-        control.retry(self._store, self._stored_id())
+        control.retry(self._store, self._stored_id(), note)
         return self._go_on()
 
     def _go_on(self) -> Self:

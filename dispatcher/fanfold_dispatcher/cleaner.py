@@ -11,6 +11,7 @@ from fanfold_shared.store import retention
 log = logging.getLogger("fanfold")
 
 _DAY_SECONDS = 86_400
+_EVENT_SECONDS = 365 * _DAY_SECONDS  # a changed schedule matters for longer than a run does
 _IDLE_SECONDS = 600.0
 _SHORTEST_REST = 0.1
 _REST_PER_SECOND_OF_WORK = 4  # cleaning takes at most a fifth of the time, to spare live runs
@@ -35,10 +36,12 @@ class Cleaner:
         return max(self._next_at - time.monotonic(), 0)
 
     def clean_some(self) -> bool:
-        """Delete one batch each of old alerts, shards, items and runs. False if none was old."""
+        """Delete one batch each of old alerts, events, shards, items and runs. False if none."""
         store = self._store
-        cutoff = max(store.now() - self._kept_seconds, 0)
+        now = store.now()
+        cutoff = max(now - self._kept_seconds, 0)
         count = retention.delete_alerts(store, cutoff) + retention.mark(store, cutoff)
+        count += retention.delete_events(store, min(cutoff, now - _EVENT_SECONDS))
         if runs := retention.marked(store):
             shards = retention.some_shards(store, runs, with_receipts=True)
             if any(shard.receipt_db for shard in shards) and not self._delete_receipts(

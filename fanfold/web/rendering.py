@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import secrets
 from datetime import UTC, datetime
 from decimal import Decimal
 from http import HTTPStatus
@@ -119,6 +120,8 @@ def page(request: Request, template: str, status: int = 200, /, **values: Any) -
         "path": path_of(request),
         "namespace": state.fanfold.deployment.settings.namespace,
         "can_sign_out": state.token is not None,
+        "can_change": True,
+        "once": secrets.token_hex(16),
     }
     text = templates.get_template(template).render(common | values)
     return HTMLResponse(text.encode(errors="backslashreplace"), status)

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from fanfold import Cron, UsageError
 from fanfold.cli import cli, schedules
 from fanfold.testing import Clock
+from fanfold_shared.model import actors
 from tests.scheduling.helpers import DAY, START, define, times
 
 
@@ -35,7 +36,7 @@ def test_schedule_shows_sets_pauses_and_resets(clock):
     assert "at 09:30 every day (Asia/Shanghai), except on 1 holiday (an override;" in changed
     assert "queue: night (an override; the code has default)" in changed
     assert times(clock.advance(DAY)) == ["01:30"]
-    assert "paused by an operator" in fanfold("schedule", "job", "--pause")
+    assert f"paused by {actors.current().name}" in fanfold("schedule", "job", "--pause")
     assert "Wed 2030-01-02 09:30:00+08:00" in fanfold("schedule", "job", "--resume")
     facts = json.loads(fanfold("schedule", "job", "--reset", "--json", "--next", "1"))
     assert (facts["in_code"], facts["next"]) == ({}, ["2030-01-04T02:00:00+08:00"])

@@ -77,6 +77,10 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     waits_for: str | None
     origin: str
     key: str | None
+    triggered_by: str | None
+    triggered_via: str | None
+    note: str | None
+    holds: list[str] | None
     slot: datetime | None
     slots: int
     first_slot: datetime | None

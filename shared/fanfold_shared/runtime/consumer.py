@@ -20,7 +20,7 @@ from fanfold_shared.runtime.window import WindowNotClosed
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Change
 from fanfold_shared.store.registry import LockedJob
-from fanfold_shared.store.work import claiming, settle, shards, traffic
+from fanfold_shared.store.work import claiming, holds, settle, shards, traffic
 from fanfold_shared.store.work.shards import Claim, Owner
 from fanfold_shared.transport.contract import Inbox
 
@@ -68,6 +68,9 @@ def release(
 ) -> None:
     def write(change: Change, job: LockedJob) -> None:
         shards.release(change.connection, claim, delay, why, waits_for=waits_for)
+        if waits_for == "open_writers":
+            run = settle.read_run(change, claim.row.run_id)
+            holds.tell(change, run, waits_for, f"Held back. {why}")
 
     leave(node, claim, write)
 

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, bindparam, delete, exc, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, exc, func, insert, or_, select, update
 
 from fanfold_shared.db.clock import NOW
+from fanfold_shared.store import events
 from fanfold_shared.store.core import (
     NODES,
     RESIGNED,
@@ -82,17 +83,37 @@ def silences(store: Store) -> list[Silence]:
 def bury(store: Store, node: str, silence: float) -> int:
     """Take back a dead node's shards, unless it has renewed after all. Returns how many."""
     with store.change() as change:
-        age = select(NOW - nodes.c.seen_at).where(nodes.c.id == node).with_for_update()
-        silent_for = change.execute(age).scalar()
-        if silent_for is not None and silent_for < silence:
+        this = _SILENCES.where(nodes.c.id == node).with_for_update()
+        member = change.execute(this, {"namespace": store.namespace}).first()
+        if member and member.silence < silence:
             return 0
         _remove(change, node)
+        _tell_of_loss(change, node, member)
         return _take_back(
             change,
             shards.c.owner == node,
             crashes=shards.c.crashes + 1,
             error=f"Taken back from {node}, which died or froze.",
         )
+
+
+def _tell_of_loss(change: Change, node: str, member: Silence | None) -> None:
+    held = change.execute(
+        select(runs.c.id, runs.c.job_id, func.count().label("shards"))
+        .join_from(shards, runs, runs.c.id == shards.c.run_id)
+        .where(shards.c.state == "running", shards.c.owner == node)
+        .group_by(runs.c.id, runs.c.job_id)
+    ).all()
+    name = f"{member.pid} on {member.host}" if member else node
+    news = f"Process {name} died or froze."
+    for run in held:
+        taken = "Its shard was" if run.shards == 1 else f"Its {run.shards} shards were"
+        message = f"{news} {taken} taken back, to go on from the last commit."
+        events.record(change, "worker_lost", message, job_id=run.job_id, run_id=run.id)
+    if member:
+        ids = ", ".join(str(run.id) for run in held)
+        work = f" It was working on run{'s' * (len(held) > 1)} {ids}." if held else ""
+        events.record(change, "worker_lost", news + work)
 
 
 def _take_back(change: Change, *which: Any, **values: Any) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Protocol
 
-from sqlalchemy import ColumnElement, delete, exists, inspect, select, true, update
+from sqlalchemy import ColumnElement, Table, delete, exists, inspect, select, true, update
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.db.database import Database
@@ -19,7 +19,7 @@ from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.reports.runs import newest_in_state
-from fanfold_shared.store.schema import alerts, chunks, jobs, marks, receipts, runs, shards
+from fanfold_shared.store.schema import alerts, chunks, events, jobs, marks, receipts, runs, shards
 from fanfold_shared.store.work import settle
 
 RUNS_PER_BATCH = 100
@@ -161,6 +161,7 @@ def _keep_or_forget(change: Change, job: LockedJob, own: list[OldRun], cutoff: f
         upto = max(filter(None, (*slots, job.row.forgotten_upto)))
         registry.write(change, job.id, forgotten_upto=upto)
     reconciling.delete_runs(change.connection, _ids(gone))
+    change.execute(delete(events).where(events.c.run_id.in_(_ids(gone))))
     change.execute(delete(runs).where(runs.c.id.in_(_ids(gone))))
     change.execute(update(runs).where(runs.c.id.in_(_ids(own))).values(is_pruning=False))
     if is_one_off and not change.execute(select(runs.c.id).filter_by(job_id=job.id)).first():
@@ -186,13 +187,24 @@ def _is_one_of_many(change: Change, job: LockedJob, run: OldRun, cutoff: float) 
 
 
 def delete_alerts(store: Store, cutoff: float) -> int:
+    return _delete_oldest(store, alerts, cutoff)
+
+
+def delete_events(store: Store, cutoff: float) -> int:
+    """Those of jobs and of the fleet. A run's stay as long as its row does."""
+    return _delete_oldest(store, events, cutoff, events.c.run_id.is_(None))
+
+
+def _delete_oldest(store: Store, table: Table, cutoff: float, *which: ColumnElement[bool]) -> int:
     # Ids rise with time, so the first few tell whether any are old, with no index on the time.
-    query = select(alerts.c.id, alerts.c.created_at).where(alerts.c.namespace == store.namespace)
+    query = select(table.c.id, table.c.created_at).where(
+        table.c.namespace == store.namespace, *which
+    )
     with store.reading() as connection:
-        first = connection.execute(query.order_by(alerts.c.id).limit(ROWS_PER_BATCH)).all()
-    if old := [alert.id for alert in first if alert.created_at < cutoff]:
+        first = connection.execute(query.order_by(table.c.id).limit(ROWS_PER_BATCH)).all()
+    if old := [row.id for row in first if row.created_at < cutoff]:
         with store.statement() as connection:
-            connection.execute(delete(alerts).where(alerts.c.id.in_(old)))
+            connection.execute(delete(table).where(table.c.id.in_(old)))
     return len(old)
 
 

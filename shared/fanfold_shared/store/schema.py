@@ -128,6 +128,10 @@ runs = Table(
     Column("waits_for", String(16)),  # what must release a waiting run before it may start
     Column("origin", String(16), nullable=False),  # manual, schedule, slot or backfill
     Column("key", String(200)),
+    Column("triggered_by", String(200)),  # these three are empty if a schedule made it
+    Column("triggered_via", String(200)),
+    Column("note", Text),
+    Column("holds", JSON),  # the causes of holding back that its events have told
     Column("scheduled_for", Moment, nullable=False),
     Column("slot", Moment),  # set on the one run that uses up a slot, and not on reruns
     # A skipped run is the record of this many slots, from first_slot to scheduled_for.
@@ -171,6 +175,7 @@ runs = Table(
     Index("fanfold_runs_key", "job_id", "key"),
     Index("fanfold_runs_turn", "job_id", "state", "id"),
     Index("fanfold_runs_history", "job_id", "id"),
+    Index("fanfold_runs_origin", "job_id", "origin", "id"),
     Index("fanfold_runs_state", "namespace", "state", "ended_at"),
     Index("fanfold_runs_unpruned", "namespace", "pruned_at", "ended_at"),
     Index("fanfold_runs_pruning", "namespace", "is_pruning", "ended_at"),
@@ -336,6 +341,36 @@ alerts = Table(
     Index("fanfold_alerts_due", "namespace", "send_at"),
     Index("fanfold_alerts_latest", "namespace", "job", "kind", "id"),
     **TABLE_OPTIONS,
+)
+
+# What happened to a run, to a job if there is no run, or to the fleet if there is neither.
+events = Table(
+    "fanfold_events",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("namespace", String(64), nullable=False),
+    Column("job_id", BigInteger),
+    Column("run_id", BigInteger),
+    Column("kind", String(16), nullable=False),
+    Column("message", Text, nullable=False),
+    Column("actor", String(200)),  # these four are an Actor, from model/actors.py
+    Column("via", String(200)),
+    Column("note", Text),
+    Column("request", String(64)),
+    Column("created_at", Double, nullable=False),
+    Index("fanfold_events_run", "run_id", "id"),
+    Index("fanfold_events_job", "job_id", "id"),
+    Index("fanfold_events_request", "request"),
+    **TABLE_OPTIONS,
+)
+
+# The dashboard's sessions that were ended before their time.
+sign_outs = Table(
+    "fanfold_sign_outs",
+    metadata,
+    Column("session", String(64), primary_key=True),
+    Column("expires_at", Double, nullable=False),
+    **_WITHOUT_ID,
 )
 
 # This one lives in each other database that a job writes to, and commits with the job's writes.

@@ -6,12 +6,14 @@ from datetime import UTC, datetime
 from itertools import islice, takewhile
 from typing import Literal, NamedTuple
 
+from fanfold_shared.model import actors
+from fanfold_shared.model.actors import Actor
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import JobRow, RunRow
 from fanfold_shared.model.states import FINAL
 from fanfold_shared.schedules import After, Delay, slots
 from fanfold_shared.schedules.slots import When
-from fanfold_shared.store import registry
+from fanfold_shared.store import events, registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.scheduling import job_schedule, stand_ins, triggers, windows
 from fanfold_shared.store.scheduling.windows import Span
@@ -104,12 +106,23 @@ def carry_out(
 ) -> list[int]:
     """Hand the runs to the fleet, oldest slot first, and return their ids."""
     run_ids = []
+    if slots_to_do := [step.slot for step in steps if step.action != "leave"]:
+        _record(store, job, slots_to_do, request.by)
     for step in steps:
         if step.action == "retry" and step.run_id:
             if step.run_id not in run_ids:  # one of an earlier schedule can stand for several
-                control.retry(store, step.run_id)
+                with actors.acting(request.by._replace(request=None)):  # it names the backfill
+                    control.retry(store, step.run_id)
                 run_ids.append(step.run_id)
         elif step.action != "leave":
             one = replace(request, slot=step.slot, rerun=step.action == "rerun", origin="backfill")
             run_ids.append(triggers.trigger(store, job, one))
     return run_ids
+
+
+def _record(store: Store, job: JobRow, to_do: list[datetime], by: Actor) -> None:
+    first, last = (f"{slot:%Y-%m-%d %H:%M %Z}" for slot in (to_do[0], to_do[-1]))
+    span = f"{len(to_do):,} slots, from {first} to {last}" if to_do[1:] else f"the slot {first}"
+    with store.change() as change:
+        if not events.is_repeat(change, registry.lock(change, job.id).id, by):
+            events.record(change, "backfilled", f"Backfilled {span}.", job_id=job.id, by=by)

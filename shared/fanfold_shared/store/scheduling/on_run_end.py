@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, select, update
 
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.schedules.behind import ABSENCE_SECONDS, ABSENT, PAUSED
-from fanfold_shared.store import alerts, registry
+from fanfold_shared.store import alerts, events, registry
 from fanfold_shared.store.core import WAKE, Change
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.scheduling.backlog import Backlog, has_run, open_runs
@@ -65,6 +65,7 @@ def _count_failure(change: Change, job: LockedJob, run: RunRow) -> None:
     if limit and failures >= limit and not job.settings.paused:
         why = f"after {failures} failed run{'s' * (failures > 1)}"
         registry.revise(change, job, job.row.definition, job.row.overrides | {"paused": why})
+        events.record(change, "paused", f"Paused the schedule {why}.", job_id=job.id)
         cure = f"Go on with: fanfold schedule {job.name} --resume"
         alerts.record(change, "breaker", job.name, run.id, f"The schedule is paused {why}. {cure}")
 

@@ -1,18 +1,19 @@
 """What operators change about a job without a deploy: its schedule, its queue, and a pause."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import update
 
 from fanfold_shared import schedules
 from fanfold_shared.db.faults import again_after_deadlock
+from fanfold_shared.model import actors
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import QUEUE_PATTERN
 from fanfold_shared.model.rows import JobRow
 from fanfold_shared.schedules import Cron, Schedule
-from fanfold_shared.store import registry
+from fanfold_shared.store import events, registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.scheduling.job_schedule import why_paused
 from fanfold_shared.store.schema import runs
@@ -37,10 +38,10 @@ def refuse_circle(
 
 
 def pause(store: Store, name: str) -> None:
-    """JobRow the job's slots as skipped from now on. Its runs go on, and it can be triggered."""
+    """Record the job's slots as skipped from now on. Its runs go on, and it can be triggered."""
     if not registry.settings_of(registry.require(store, name)).schedule:
         raise UsageError(f"Job {name!r} has no schedule. To pause a run, use `fanfold pause RUN`.")
-    _override(store, name, paused="by an operator")
+    _override(store, name, paused=f"by {actors.current().name}")
 
 
 def resume(store: Store, name: str) -> None:
@@ -92,13 +93,32 @@ def reset(store: Store, name: str, *settings: str) -> None:
 @again_after_deadlock
 def _override(store: Store, name: str, /, **changes: Any) -> None:
     """None takes an override away."""
-    job_id = registry.require(store, name).id
+    job_id, by = registry.require(store, name).id, actors.current()
     with store.change() as change:
         job = registry.lock(change, job_id)
+        if events.is_repeat(change, job_id, by) or (changes.get("paused") and why_paused(job.row)):
+            return
         overrides = {key: value for key, value in (job.row.overrides | changes).items() if value}
+        for kind, message in _news(job.row, overrides):
+            events.record(change, kind, message, job_id=job_id, by=by)
         registry.revise(change, job, job.row.definition, overrides)
         if why_paused(job.row) and "paused" not in overrides:
             registry.write(change, job_id, resumed_at=job.now, failures=0)
         if "queue" in changes:
             unstarted = update(runs).filter_by(job_id=job_id, state="waiting", started_at=None)
             change.execute(unstarted.values(queue=(job.row.definition | overrides)["queue"]))
+
+
+def _news(row: JobRow, overrides: dict[str, Any]) -> Iterator[tuple[events.Kind, str]]:
+    old, new = row.definition | row.overrides, row.definition | overrides
+    if old["schedule"] != new["schedule"]:
+        was, now = (
+            schedules.in_words(it["schedule"]) if it["schedule"] else "none" for it in (old, new)
+        )
+        yield "rescheduled", f'Changed the schedule from "{was}" to "{now}".'
+    if old["queue"] != new["queue"]:
+        yield "rescheduled", f"Changed the queue from {old['queue']} to {new['queue']}."
+    if "paused" in overrides and not why_paused(row):
+        yield "paused", "Paused the schedule."
+    elif why_paused(row) and "paused" not in overrides:
+        yield "resumed", "Resumed the schedule."

@@ -1,19 +1,21 @@
 """Creates the runs that people and applications ask for."""
 
+import json
 import logging
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Insert, Table, bindparam, delete, exc, insert, select
 
 from fanfold_shared.db.faults import again_after_deadlock
 from fanfold_shared.db.urls import shown
-from fanfold_shared.model import limits, tracing
+from fanfold_shared.model import actors, limits, tracing
+from fanfold_shared.model.actors import Actor
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.rows import JobRow, RunRow
 from fanfold_shared.schedules import slots
@@ -27,6 +29,7 @@ from fanfold_shared.store.schema import keys, runs
 from fanfold_shared.store.work import chunks, settle
 
 log = logging.getLogger("fanfold")
+REQUEST_KEY = "request:"  # starts the key of a run that was asked for over HTTP without one
 _RUN = select(
     *runs.c[
         "id", "token", "state", "reason", "slots", "scheduled_for", "window_start", "window_end"
@@ -48,6 +51,7 @@ class Request:
     rerun: bool = False
     origin: str = "slot"  # if it has one
     code: job_schedule.Code | None = None
+    by: Actor = field(default_factory=actors.current)
 
     def __post_init__(self) -> None:
         key, limit = self.key, self.row_limit
@@ -67,9 +71,21 @@ class Request:
             raise UsageError("rerun=True needs the slot= to run again.")
 
 
-@again_after_deadlock
+class Placed(NamedTuple):
+    run: RunRow
+    notice: str | None = None  # why no run was started, if an earlier one has the caller's key
+
+
 def trigger(store: Store, job: JobRow, request: Request) -> int:
+    return place(store, job, request).run.id
+
+
+@again_after_deadlock
+def place(store: Store, job: JobRow, request: Request) -> Placed:
     """`job` is a row from `registry.find`."""
+    if request.key is None and request.by.request:  # a backfill is one request for many slots
+        slot = f" {request.slot}" if request.slot else ""
+        request = replace(request, key=f"{REQUEST_KEY}{request.by.request}{slot}")
     values = _values(store, job, request)
     with store.change() as change:
         # A slot is the ticker's business too. A key is not, and its insert may have to wait for a
@@ -77,7 +93,7 @@ def trigger(store: Store, job: JobRow, request: Request) -> int:
         if request.slot is not None:
             job = registry.lock(change, job.id).row
             values |= _window(change.connection, job, request, values, is_locked=True)
-        run = _add(
+        run, notice = _add(
             change.connection, job, request, values, lambda query: change.execute(query).first()
         )
         is_covered = run.window_start == run.window_end < run.scheduled_for
@@ -89,10 +105,10 @@ def trigger(store: Store, job: JobRow, request: Request) -> int:
             settle.admit(change, locked)
         if not locked or values["start_at"] > locked.now:
             change.notifications.add(WAKE)
-        return int(run.id)
+        return Placed(run, notice)
 
 
-def trigger_within(store: Store, connection: Connection, job: JobRow, request: Request) -> RunRow:
+def trigger_within(store: Store, connection: Connection, job: JobRow, request: Request) -> Placed:
     """Add the run in a caller's transaction, and lock nothing. The sweeper finds it afterwards."""
     values = _values(store, job, request)
     if request.slot is not None and job.next_slot and values["scheduled_for"] >= job.next_slot:
@@ -139,6 +155,9 @@ def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
         zone=str(zone),
         params=request.params,
         key=request.key,
+        triggered_by=request.by.name,
+        triggered_via=request.by.via,
+        note=request.by.note,
         home=request.home,
         row_limit=request.row_limit,
         start_at=start_at,
@@ -185,12 +204,12 @@ def _add(
     job: JobRow,
     request: Request,
     values: dict[str, Any],
-    first: Callable[[Any], RunRow | None],
-) -> RunRow:
+    first: Callable[[Any], Any],
+) -> Placed:
     """Insert the run, or find the one with its key. A lost race goes round again."""
     of_job = _RUN.where(runs.c.job_id == job.id)
     while True:
-        if request.key is not None and (same := first(of_job.where(runs.c.key == request.key))):
+        if same := _with_key(job, request, values, first):
             return same
         if slot := values.get("slot"):
             earlier = first(of_job.where(runs.c.slot == slot))
@@ -202,14 +221,35 @@ def _add(
                     values |= Span(earlier.window_start, earlier.window_end).as_columns()
         key = {"job_id": job.id, "key": request.key}
         if request.key is not None and not _insert_unless_taken(connection, keys, key):
-            if same := first(of_job.where(runs.c.key == request.key)):
+            if same := _with_key(job, request, values, first):
                 return same
             raise UsageError(f"The run with the key {request.key!r} has been deleted.")
         if run_id := _insert_unless_taken(connection, runs, values):
             if span := tracing.current():
                 chunks.add(connection, run_id, tracing.SCOPE, span)
-            return connection.execute(_BY_ID, {"run": run_id}).one()
+            return Placed(connection.execute(_BY_ID, {"run": run_id}).one())
         connection.execute(delete(keys).filter_by(**key))
+
+
+def _with_key(
+    job: JobRow, request: Request, values: dict[str, Any], first: Callable[[Any], Any]
+) -> Placed | None:
+    """Other params are no error, since a default such as the time of day differs at each try."""
+    if request.key is None:
+        return None
+    same = first(_RUN.filter_by(job_id=job.id, key=request.key).add_columns(runs.c.params))
+    if same is None or request.key.startswith(REQUEST_KEY):
+        return same and Placed(same)
+    notice = f"No run was started: run {same.id} has the key {request.key!r} already"
+    if json.loads(same.params) != json.loads(request.params):
+        other = "other params"
+    elif request.slot is not None and same.scheduled_for != values["scheduled_for"]:
+        other = "another slot"
+    else:
+        return Placed(same, f"{notice}.")
+    notice += f", with {other}. A new run needs a new key."
+    log.warning("%s", notice)
+    return Placed(same, notice)
 
 
 def _refuse_used(job: JobRow, slot: datetime, earlier: RunRow | None) -> None:

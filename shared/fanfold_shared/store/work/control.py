@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from sqlalchemy import bindparam, select, update
 
 from fanfold_shared.db.faults import again_after_deadlock, again_after_disconnect
-from fanfold_shared.model import lanes
+from fanfold_shared.model import actors, lanes
+from fanfold_shared.model.actors import Actor
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.rows import JobRow, NamedRun, RunRow
 from fanfold_shared.model.states import FINAL, RunState
-from fanfold_shared.store import registry
+from fanfold_shared.store import events, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import jobs, runs, shards
@@ -65,41 +66,60 @@ def _require(run: RunRow, action: str, *states: RunState) -> None:
         raise UsageError(f"Run {run.id} cannot be {action}: its state is {run.state}.{cure}")
 
 
-@again_after_deadlock
-def pause(store: Store, run_id: int) -> None:
-    with _locked(store, run_id) as (change, _, run):
-        _require(run, "paused", "waiting", "running", "paused")
-        settle.pause(change, run)
+def _is_done_already(change: Change, run: RunRow, kind: events.Kind) -> bool:
+    """Whether the run was taken up in this way before, and has gone on or succeeded since."""
+    has_gone_on = run.state in ("waiting", "running", "succeeded")
+    return has_gone_on and events.has_happened(change, run.id, kind)
 
 
 @again_after_deadlock
-def resume(store: Store, run_id: int) -> None:
+def pause(store: Store, run_id: int, note: str | None = None) -> None:
+    by = actors.current(note)
     with _locked(store, run_id) as (change, job, run):
-        _require(run, "resumed", "waiting", "running", "paused")
-        if run.state == "paused":
+        if run.state != "paused" and not events.is_repeat(change, job.id, by):
+            _require(run, "paused", "waiting", "running")
+            events.of_run(change, run, "paused", "Paused.", by)
+            settle.pause(change, run)
+
+
+@again_after_deadlock
+def resume(store: Store, run_id: int, note: str | None = None) -> None:
+    by = actors.current(note)
+    with _locked(store, run_id) as (change, job, run):
+        if not (_is_done_already(change, run, "resumed") or events.is_repeat(change, job.id, by)):
+            _require(run, "resumed", "waiting", "running", "paused")
+            if run.state != "paused":
+                return
+            events.of_run(change, run, "resumed", "Resumed.", by, job.now)
             _take_up(change, job, run)
 
 
 @again_after_deadlock
-def cancel(store: Store, run_id: int) -> None:
+def cancel(store: Store, run_id: int, note: str | None = None) -> None:
+    by = actors.current(note)
     with _locked(store, run_id) as (change, job, run):
-        if run.state != "cancelled":
+        if run.state != "cancelled" and not events.is_repeat(change, job.id, by):
             _require(run, "cancelled", "waiting", "running", "paused")
-            cancel_locked(change, job, run)
+            cancel_locked(change, job, run, by)
             settle.admit(change, job)
 
 
-def cancel_locked(change: Change, job: LockedJob, run: RunRow) -> None:
+def cancel_locked(change: Change, job: LockedJob, run: RunRow, by: Actor | None = None) -> None:
     """End the run now. Batches in hand find their shards cancelled, and roll back."""
+    message = "Cancelled." if by else "Cancelled, to make room for the run of a later slot."
+    events.of_run(change, run, "cancelled", message, by)
     settle.cancel_shards(change, run.id)
     settle.revise(change, run)
     settle.end(change, job, run, "cancelled")
 
 
 @again_after_deadlock
-def retry(store: Store, run_id: int) -> None:
+def retry(store: Store, run_id: int, note: str | None = None) -> None:
     """Open again the shards that failed or were cancelled, and no others."""
+    by = actors.current(note)
     with _locked(store, run_id) as (change, job, run):
+        if _is_done_already(change, run, "retried") or events.is_repeat(change, job.id, by):
+            return
         if run.state not in ("failed", "cancelled"):
             cure = "" if run.state in FINAL else " To go on with it, use `fanfold resume`."
             raise UsageError(
@@ -110,6 +130,11 @@ def retry(store: Store, run_id: int) -> None:
             raise UsageError(f"Run {run.taken_by} has taken over what run {run_id} left undone.")
         if run.pruned_at:
             raise UsageError(f"Run {run_id} is too old to retry: its progress has been cleaned up.")
+        if run.state == "failed":  # its row is about to forget that
+            cause = run.error or settle.last_error(change.connection, run_id)
+            message = "Failed. " + cause.partition("\n\n")[0]
+            events.of_run(change, run, "failed", message, at=run.ended_at)
+        events.of_run(change, run, "retried", "Retried.", by, job.now)
         of_run = shards.c.run_id == run_id
         undone = update(shards).where(of_run, shards.c.state.in_(("failed", "cancelled", "ready")))
         change.execute(undone.where(shards.c.kind == "failure").values(state="closed"))
@@ -123,13 +148,26 @@ def retry(store: Store, run_id: int) -> None:
 
 
 @again_after_deadlock
-def set_limits(store: Store, run_id: int, **limits: float | None) -> None:
+def set_limits(store: Store, run_id: int, note: str | None = None, **limits: float | None) -> None:
     """Give the run a `concurrency` or a `rate` of its own. None goes back to the job's."""
+    by = actors.current(note)
     with _locked(store, run_id) as (change, job, run):
+        if events.is_repeat(change, job.id, by):
+            return
         _require(run, "given limits", "waiting", "running", "paused")
+        if changes := [
+            f"{name} from {_limit_in_words(getattr(run, name))} to {_limit_in_words(value)}"
+            for name, value in limits.items()
+            if value != getattr(run, name)
+        ]:
+            events.of_run(change, run, "limited", f"Changed {', and '.join(changes)}.", by)
         settle.revise(change, run, **limits)
         allowance.withdraw(change, run_id)
         settle.advance(change, job, run_id)
+
+
+def _limit_in_words(limit: float | None) -> str:
+    return "the job's" if limit is None else f"{limit:.10g}"
 
 
 @again_after_deadlock

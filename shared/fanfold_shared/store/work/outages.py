@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Double, bindparam, func, select, update
 
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.model.states import OPEN
-from fanfold_shared.store import alerts, registry
+from fanfold_shared.store import alerts, events, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import shards
@@ -111,8 +111,9 @@ def _hold_back(change: Change, job: LockedJob, run: RunRow) -> None:
     settle.revise(change, run, held_since=job.now, probe_at=job.now + _FIRST_PROBE_SECONDS)
     allowance.withdraw(change, run.id)
     cause = settle.last_error(change.connection, run.id)
-    message = f"Run {run.id} holds back, as nearly every row fails. The last error: {cause}"
-    alerts.record(change, "held", job.name, run.id, message)
+    why = f"as nearly every row fails. The last error: {cause}"
+    alerts.record(change, "held", job.name, run.id, f"Run {run.id} holds back, {why}")
+    events.of_run(change, run, "held", f"Held back, {why}")
 
 
 def _after_failed_probe(change: Change, job: LockedJob, run_id: int, held_for: float) -> None:
@@ -130,4 +131,5 @@ def lift(store: Store, claim: Claim) -> None:
         run = settle.read_run(change, claim.row.run_id)
         if run.held_since:
             settle.revise(change, run, held_since=None, progressed_at=job.now)
+            events.of_run(change, run, "released", "Went on, as a row succeeded.")
             settle.advance(change, job, run.id)

@@ -21,12 +21,12 @@ from fanfold_shared.model.allowance import Allowance, has_shared_threads
 from fanfold_shared.model.next_action import Action, ShardCount, next_action
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.model.states import ACTIVE, OPEN, UNFINISHED, RunState, ShardKind
-from fanfold_shared.store import alerts, registry
+from fanfold_shared.store import alerts, events, registry
 from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.scheduling import on_run_end
 from fanfold_shared.store.schema import nodes, runs, shards
-from fanfold_shared.store.work import allowance, totals
+from fanfold_shared.store.work import allowance, holds, totals
 from fanfold_shared.store.work.shards import Claim
 
 # How often the sweeper settles a run:
@@ -168,6 +168,8 @@ def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = Fals
                 if run.wake_at is not None:
                     write_run(change, run_id, wake_at=None)
             case Action.PAUSE_CANARY:
+                why = f"Paused, having reached its limit of {run.row_limit:,} rows."
+                events.of_run(change, run, "paused", why)
                 pause(change, run, row_limit=None)
             case Action.REFILL:
                 if run.held_since and job.settings.closed_until(job.now, run.zone):
@@ -220,6 +222,7 @@ def _set_next_visit(
     only_queued = all(count.state == "queued" for count in still_open) and not run.home
     wake_at = min([job.now + (_QUEUED_SECONDS if only_queued else SETTLE_SECONDS), *coming])
     if roll_up:
+        holds.notice(change, job, run)
         write_run(change, run.id, wake_at=wake_at, **totals.roll_up(change, run))
     elif run.wake_at is None or wake_at < run.wake_at:
         write_run(change, run.id, wake_at=wake_at)
