@@ -11,6 +11,7 @@ import typer
 from fanfold.cli import inspection, reconcile, roles, runs, schedules
 from fanfold.cli.console import errors, output, plain
 from fanfold.cli.options import AppOption
+from fanfold_shared.model import actors
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 
@@ -29,12 +30,14 @@ def _print_version(asked: bool) -> None:
 
 @cli.callback()
 def before_any_command(
+    context: typer.Context,
     app: AppOption = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print it.")
     ] = False,
 ) -> None:
     """Run a scheduled job over millions of rows on every worker, evenly and exactly once."""
+    context.with_resource(actors.acting(actors.on_this_machine("the command line")))
     if app:
         os.environ["FANFOLD_APP"] = app
 

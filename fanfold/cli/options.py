@@ -19,6 +19,7 @@ AppOption = Annotated[
     typer.Option("--app", "-A", envvar="FANFOLD_APP", help="module:app, found from this folder."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+NoteOption = Annotated[str | None, typer.Option(help="Why, for whoever reads the history.")]
 MOST_THREADS = 1024
 
 ParamOption = Annotated[

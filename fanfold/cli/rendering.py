@@ -15,6 +15,7 @@ from fanfold.cli.console import plain
 from fanfold.status.models import (
     Activity,
     Calls,
+    Event,
     JobSummary,
     Overview,
     Reason,
@@ -127,6 +128,10 @@ def _shards(title: str, shards: Iterable[Activity]) -> Lines:
     )
 
 
+def _events(title: str, events: Iterable[Event]) -> Lines:
+    return _table(title, "when (UTC)|what", ((event.at, str(event)) for event in events))
+
+
 @group()
 def overview(view: Overview) -> Lines:
     counts = ", ".join(f"{count:,} {state}" for state, count in view.run_counts.items())
@@ -173,6 +178,7 @@ def overview(view: Overview) -> Lines:
     )
     alerts = ((each.created_at, each.kind, each.job, each.message) for each in view.alerts)
     yield from _table("Alerts", "when (UTC)|kind|job|message", alerts)
+    yield from _events("Lost processes", view.losses)
     if not view.active and not view.recent:
         yield Text("\nNo runs yet. Start one with `fanfold trigger JOB` or `fanfold run JOB`.")
 
@@ -207,6 +213,7 @@ def run(view: RunDetail) -> Lines:
     }
     yield from (_text(f"{name:<10} {fact}") for name, fact in facts.items() if fact)
     yield from _reasons(view.why)
+    yield from _events("Story", view.events)
     yield from _table(
         "Shards by level",
         "|>".join((">level", *_SHARD_STATES, "rows done")),
@@ -266,6 +273,11 @@ def workers(view: list[Worker]) -> Lines:
         ),
     )
     yield from _shards("In hand", (shard for each in view for shard in each.activity))
+    for each in view:
+        if each.abandoned:
+            calls = f"{each.abandoned:,} cancelled or timed-out calls have not returned"
+            yield _text(f"On {each.id}, {calls}. The oldest is at:", "yellow")
+            yield from _indented(each.abandoned_stack)
 
 
 @group()

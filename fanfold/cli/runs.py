@@ -24,6 +24,7 @@ from fanfold.cli.options import (
     MOST_THREADS,
     AppOption,
     JsonOption,
+    NoteOption,
     ParamOption,
     load_app,
     load_app_or_tables,
@@ -63,6 +64,7 @@ def run(
     param: ParamOption = None,
     slot: Slot = None,
     rerun: Rerun = False,
+    note: NoteOption = None,
     threads: Threads = WORKER_THREADS,
     log_format: LogFormatOption = LogFormat.text,
     log_level: LogLevelOption = LogLevel.warning,
@@ -75,7 +77,9 @@ def run(
         loaded,
         app,
         job,
-        lambda watch: loaded.run(job, params, slot=slot, rerun=rerun, threads=threads, watch=watch),
+        lambda watch: loaded.run(
+            job, params, slot=slot, rerun=rerun, note=note, threads=threads, watch=watch
+        ),
     )
 
 
@@ -91,6 +95,7 @@ def trigger(
     limit: Annotated[
         int | None, typer.Option(min=1, max=2**62, help="Pause after about this many rows.")
     ] = None,
+    note: NoteOption = None,
     wait: Wait = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -104,6 +109,7 @@ def trigger(
         slot=slot,
         rerun=rerun,
         limit=limit,
+        note=note,
     )
     warn_of_missing_roles(loaded.store, started)
     if wait:
@@ -120,25 +126,26 @@ def trigger(
 
 
 @commands.command()
-def pause(run_id: RunId, app: AppOption = None) -> None:
+def pause(run_id: RunId, note: NoteOption = None, app: AppOption = None) -> None:
     """Have each thread commit its batch and stop."""
     loaded = load_app_or_tables(app)
-    print_summary(loaded.store, loaded.get_run(run_id).pause(), app)
+    print_summary(loaded.store, loaded.get_run(run_id).pause(note), app)
 
 
 @commands.command()
-def cancel(run_id: RunId, app: AppOption = None) -> None:
+def cancel(run_id: RunId, note: NoteOption = None, app: AppOption = None) -> None:
     """End a run now. What has committed stays."""
     loaded = load_app_or_tables(app)
-    print_summary(loaded.store, loaded.get_run(run_id).cancel(), app)
+    print_summary(loaded.store, loaded.get_run(run_id).cancel(note), app)
 
 
-def _reopening_command(action: Callable[[Run], Run]) -> Callable[..., None]:
+def _reopening_command(action: Callable[[Run, str | None], Run]) -> Callable[..., None]:
     """Build the `resume` or the `retry` command. They differ only in how they reopen the run."""
 
     def command(
         run_id: RunId,
         app: AppOption = None,
+        note: NoteOption = None,
         here: Here = False,
         wait: Wait = False,
         threads: Threads = WORKER_THREADS,
@@ -150,7 +157,7 @@ def _reopening_command(action: Callable[[Run], Run]) -> Callable[..., None]:
         store, found = loaded.store, loaded.get_run(run_id)
         if here:
             loaded.get_job(found.job)
-        action(found)
+        action(found, note)
         if here or (_is_unserved(store, run_id) and found.job in loaded.deployment.jobs):
             _run_in_process(
                 loaded,
@@ -196,6 +203,7 @@ def limit(
     ] = None,
     rate: Annotated[float | None, typer.Option(help="Rows a second, across the fleet.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="Go back to the job's limits.")] = False,
+    note: NoteOption = None,
 ) -> None:
     """Change a run's concurrency or rate while it goes on."""
     if rate is not None and not 0 < rate < math.inf:
@@ -204,7 +212,7 @@ def limit(
     limits = {name: value for name, value in asked.items() if value is not None or reset}
     if not limits:
         raise UsageError("Give --concurrency, --rate or --reset.")
-    control.set_limits(load_app_or_tables(app).store, run_id, **limits)
+    control.set_limits(load_app_or_tables(app).store, run_id, note, **limits)
     now = (f"{name} {value or 'as its job has it'}" for name, value in limits.items())
     output.print(f"Run {run_id} now has {' and '.join(now)}.")
 

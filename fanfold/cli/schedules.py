@@ -7,12 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
+from fanfold import status
 from fanfold.app import App
 from fanfold.cli.console import output, plain
-from fanfold.cli.options import AppOption, JsonOption, ParamOption, load_app_or_tables, parse_params
+from fanfold.cli.options import (
+    AppOption,
+    JsonOption,
+    NoteOption,
+    ParamOption,
+    load_app_or_tables,
+    parse_params,
+)
 from fanfold.cli.runs import warn_of_missing_roles
 from fanfold.run import Run
 from fanfold_shared import schedules
+from fanfold_shared.model import actors
 from fanfold_shared.model.error_text import in_words, without_passwords
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import params_as_json
@@ -23,6 +32,7 @@ from fanfold_shared.store.scheduling import job_schedule, overrides, triggers
 
 commands = typer.Typer()
 
+_EVENTS = 5
 _NEW_HELP = 'Override it: "0 2 * * *", "@daily", "every 5m", "delay 30s" or "after JOB".'
 _WHEN_HELP = "2030-01-31, or 2030-01-31T02:00, in the schedule's zone."
 
@@ -38,6 +48,7 @@ def schedule(
     pause: Annotated[bool, typer.Option("--pause", help="Skip its slots from now on.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="End a pause.")] = False,
     reset: Annotated[bool, typer.Option("--reset", help="Drop every override.")] = False,
+    note: NoteOption = None,
     count: Annotated[int, typer.Option("--next", min=1, max=1000, help="Firings to show.")] = 5,
     as_json: JsonOption = False,
 ) -> None:
@@ -56,17 +67,23 @@ def schedule(
     row = loaded.job_row(job)
     if queue is not None:
         overrides.check_queue(queue)  # before anything has changed
-    if new is not None:
-        overrides.set_schedule(store, job, overrides.parse_for(row, new, tz, dialect))
-    if reset:
-        overrides.reset(store, job, *{*overrides.OVERRIDABLE} - ({"schedule"} if new else set()))
-    if queue is not None:
-        overrides.set_queue(store, job, queue)
-    if pause or resume:
-        (overrides.pause if pause else overrides.resume)(store, job)
+    with actors.noting(note):
+        if new is not None:
+            overrides.set_schedule(store, job, overrides.parse_for(row, new, tz, dialect))
+        if reset:
+            overrides.reset(
+                store, job, *{*overrides.OVERRIDABLE} - ({"schedule"} if new else set())
+            )
+        if queue is not None:
+            overrides.set_queue(store, job, queue)
+        if pause or resume:
+            (overrides.pause if pause else overrides.resume)(store, job)
     row = loaded.job_row(job)
     facts = _facts(loaded, row, row.now, count)
     output.out(json.dumps(facts, indent=2) if as_json else "\n".join(map(plain, _lines(facts))))
+    for event in () if as_json else status.job_events(store, job, limit=_EVENTS).items:
+        run = f"Run {event.run_id}: " if event.run_id else ""
+        output.out(plain(f"{event.at:%Y-%m-%d %H:%M:%S %Z}  {run}{event}"))
 
 
 def _list(app: App, count: int, as_json: bool) -> None:
@@ -145,6 +162,7 @@ def backfill(
     app: AppOption = None,
     param: ParamOption = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Also redo slots that have run.")] = False,
+    note: NoteOption = None,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Run them without asking.")] = False,
 ) -> None:
     """List a job's past slots, and run those that have not succeeded."""
@@ -167,7 +185,7 @@ def backfill(
     if not (yes or (sys.stdin.isatty() and typer.confirm("Run them?"))):
         output.out("Nothing was started. Add --yes to run them.")
         return
-    request = triggers.Request(params=stored, code=code)
+    request = triggers.Request(params=stored, code=code, by=actors.current(note))
     run_ids = backfills.carry_out(loaded.store, row, steps, request)
     output.out(f"Handed {len(run_ids):,} to the fleet. Follow them with: fanfold status")
     if run_ids:

@@ -14,12 +14,15 @@ from django.urls import NoReverseMatch, re_path, reverse
 from django.views.decorators.csrf import csrf_exempt
 
 from fanfold.django import app
-from fanfold.web import create_app
+from fanfold.web import User, create_app
+
+READ_ONLY_GROUP = "Fanfold read-only"
+_USER = "fanfold.user"
 
 
 @cache
 def _dashboard() -> Any:
-    web: Any = create_app(app, own_auth=True)
+    web: Any = create_app(app, user=lambda request: request.scope["wsgi_environ"][_USER])
     return ASGIMiddleware(web)
 
 
@@ -30,12 +33,13 @@ def dashboard(request: HttpRequest, path: str = "") -> HttpResponseBase:
         return redirect_to_login(request.get_full_path(), _admins_sign_in())
     if not (request.user.is_active and request.user.is_staff):
         raise PermissionDenied("Fanfold's dashboard is for staff.")
+    groups = getattr(request.user, "groups", None)  # a custom user model may have none
+    is_reader = groups is not None and groups.filter(name=READ_ONLY_GROUP).exists()
     environ = request.META | {
         "SCRIPT_NAME": _as_wsgi(request.path.removesuffix(path).rstrip("/")),
         "PATH_INFO": _as_wsgi(f"/{path}"),
         "HTTP_HOST": request.get_host(),
-        # A token that is set for `fanfold web` is not asked of those who have signed in here.
-        "HTTP_AUTHORIZATION": f"Bearer {(app.deployment.settings.web_token or '').strip()}",
+        _USER: User(request.user.get_username(), read_only=is_reader),
         "CONTENT_LENGTH": str(len(request.body)),
         "wsgi.input": BytesIO(request.body),
         "wsgi.url_scheme": request.scheme,

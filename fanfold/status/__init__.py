@@ -4,16 +4,20 @@ Each view is a function of a `Store`, and gives a bounded answer made of `models
 job or state is a UsageError.
 """
 
-from fanfold.status.fleet_views import overview, workers
+from fanfold.status.fleet_views import losses, overview, workers
 from fanfold.status.job_views import job, jobs, unregistered
 from fanfold.status.run_views import failed_rows, run, runs, timeline, tree, why
+from fanfold.status.stories import job_events, run_events
 
 __all__ = [
     "failed_rows",
     "job",
+    "job_events",
     "jobs",
+    "losses",
     "overview",
     "run",
+    "run_events",
     "runs",
     "timeline",
     "tree",

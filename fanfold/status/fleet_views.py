@@ -2,12 +2,13 @@
 
 from collections import Counter
 
-from fanfold.status import reasons
+from fanfold.status import reasons, stories
 from fanfold.status.fleet_state import SILENT_SECONDS, FleetState, read_fleet
 from fanfold.status.models import (
     PAGE,
     ActiveRun,
     Alert,
+    Event,
     Overview,
     Page,
     RunSummary,
@@ -66,7 +67,13 @@ def overview(store: Store) -> Overview:
                 for alert in fleet_reports.latest_alerts(connection, namespace, _ALERTS)
             ],
             problems=reasons.of_fleet(fleet),
+            losses=stories.losses(fleet),
         )
+
+
+def losses(store: Store) -> list[Event]:
+    with read_fleet(store) as fleet:
+        return stories.losses(fleet)
 
 
 def _active(progress: Progress) -> ActiveRun:
@@ -94,14 +101,18 @@ def _worker(fleet: FleetState, node: NodeRow, running: list[fleet_reports.Runnin
     queues = {name: count for lane, count in node.lanes.items() if (name := lanes.queue_of(lane))}
     # The one thread that a fleet's worker keeps for broadcasts is not counted.
     shared = sum(count for lane, count in node.lanes.items() if not lanes.node_of(lane))
+    busy = len(running) + len(fleet.hung_threads(node))
+    abandoned = next((each for each in node.activity if "abandoned" in each), {})
     return Worker(
         id=node.id,
         host=node.host,
         pid=node.pid,
         roles=node.roles,
         queues=queues,
-        slots=max(shared or sum(node.lanes.values()), len(running)),
-        busy=len(running),
+        slots=max(shared or sum(node.lanes.values()), busy),
+        busy=busy,
+        abandoned=abandoned.get("abandoned", 0),
+        abandoned_stack=abandoned.get("stack"),
         is_leader=node.id == fleet.leader,
         is_silent=fleet.silence(node) > SILENT_SECONDS,
         silence=fleet.silence(node),

@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel
 from fanfold_shared.model.error_text import without_passwords
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.states import RunState as RunState
+from fanfold_shared.store.events import Kind
 from fanfold_shared.store.reconciling import Verdict
 
 Text = Annotated[str, AfterValidator(without_passwords)]
@@ -52,6 +53,7 @@ class Reason(BaseModel):
         "broker",
         "silent_node",
         "stuck",
+        "write_lock",
     ]
     message: Text
     cure: Text
@@ -60,11 +62,27 @@ class Reason(BaseModel):
     stack: Text | None = None
 
 
+class Event(BaseModel):
+    at: datetime
+    kind: Kind
+    message: Text
+    run_id: int | None  # None if it befell a job or the fleet
+    by: str | None = None  # who did it, unless Fanfold did
+    via: str | None = None  # from where
+    note: Text | None = None
+
+    def __str__(self) -> str:
+        who = f" By {self.by}, from {self.via}." if self.by else ""
+        return f"{self.message}{who}" + (f" Note: {self.note}" if self.note else "")
+
+
 class RunSummary(BaseModel):
     id: int
     job: str
     state: RunState
     origin: str
+    triggered_by: str | None  # None if its schedule made it
+    note: Text | None
     key: Text | None
     queue: str
     scheduled_for: datetime
@@ -152,6 +170,7 @@ class RunDetail(RunSummary):
     slowest: list[Activity]
     failed_rows: list[FailedRow]  # the first few
     why: list[Reason]  # empty while nothing holds it up
+    events: list[Event]  # the latest of its story, oldest first
 
 
 class Shard(BaseModel):
@@ -223,7 +242,7 @@ class JobSummary(BaseModel):
     schedule: Text | None  # in words
     is_overridden: bool = False  # an operator's schedule outranks the code's
     is_paused: bool = False
-    why_paused: str | None = None  # such as "by an operator"
+    why_paused: str | None = None  # such as "by ada"
     problem: Text | None = None  # why its schedule cannot fire
     next_at: datetime | None
     concurrency: int | None
@@ -244,6 +263,8 @@ class Worker(BaseModel):
     queues: dict[str, int]  # threads by queue
     slots: int
     busy: int
+    abandoned: int  # calls that were cancelled or timed out, and have not returned
+    abandoned_stack: Text | None  # where the oldest of them is
     is_leader: bool
     is_silent: bool
     silence: float  # seconds since it renewed its lease
@@ -288,6 +309,7 @@ class Overview(BaseModel):
     recent: list[RunSummary]
     alerts: list[Alert]
     problems: list[Reason]
+    losses: list[Event]  # the processes that died or froze in the last week, newest first
 
 
 @overload

@@ -19,6 +19,7 @@ from fanfold_shared.model.states import OPEN
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.reports import fleet as fleet_reports
 from fanfold_shared.store.reports import shards
+from fanfold_shared.store.scheduling.triggers import REQUEST_KEY
 from fanfold_shared.store.work import settle, totals
 
 RECENT_SECONDS = 15.0
@@ -177,10 +178,13 @@ class Progress:
         if run.state == "failed" and not error:
             error = settle.last_error(self.fleet.connection, run.id)
         times = ("created_at", "start_at", "started_at", "ended_at")
-        same = ("id", "job", "state", "origin", "key", "queue", "scheduled_for", "slots", "reason")
+        same = ("id", "job", "state", "origin", "queue", "scheduled_for", "slots", "reason")
         return {
             **{name: getattr(run, name) for name in same},
             **{name: to_datetime(getattr(run, name)) for name in times},
+            "key": None if (run.key or "").startswith(REQUEST_KEY) else run.key,
+            "triggered_by": run.triggered_by,
+            "note": run.note,
             "seconds": run.started_at and max((run.ended_at or self.fleet.now) - run.started_at, 0),
             "items_done": sums.done,
             "items_failed": sums.failed,

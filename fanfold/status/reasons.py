@@ -9,22 +9,17 @@ from fanfold_shared.model import lanes
 from fanfold_shared.model.pace import Pace
 from fanfold_shared.store.reports import fleet as fleet_reports
 from fanfold_shared.store.reports import runs, shards
+from fanfold_shared.store.work.holds import PACE_CAUSES
 
 STUCK_SECONDS = 10.0  # a batch that runs for longer is reported as a fault
 _MOST_OF_A_KIND = 3
 _ENDED_BY_THE_LEADER = {
     *("schedule", "start_time", "backoff", "held", "rest", "hours", "silent_node", "open_writers"),
 }
-_PACE_CAUSES = {
-    "load": (
-        "more have not made the database quicker",
-        "It tries more by itself. If the database is the job's alone, set gentle=False.",
-    ),
-    "locks": (
-        "its batches have met deadlocks",
-        "Have batches write different rows, as with by= on the column that they share.",
-    ),
-    "replica": ("a replica lags", "It speeds up by itself once the replica has caught up."),
+_PACE_CURES = {
+    "load": "It tries more by itself. If the database is the job's alone, set gentle=False.",
+    "locks": "Have batches write different rows, as with by= on the column that they share.",
+    "replica": "It speeds up by itself once the replica has caught up.",
 }
 
 NO_TICKER = Reason(
@@ -51,6 +46,7 @@ def of_run(progress: Progress) -> list[Reason]:
     needs_leader |= any(reason.code in _ENDED_BY_THE_LEADER for reason in reasons)
     if needs_leader and not run.home and not fleet.leader:
         reasons.append(NO_TICKER)
+    reasons[:0] = write_lock(fleet)
     return sorted(reasons, key=lambda reason: not reason.is_fault)
 
 
@@ -62,7 +58,27 @@ def of_fleet(fleet: FleetState) -> list[Reason]:
         for lane in sorted(waited_on)
         if not fleet.live.threads(lane) and not lanes.node_of(lane)
     ]
-    return [*reasons, *broker_problems(fleet), *silent_nodes(fleet, fleet.nodes)]
+    return [
+        *reasons,
+        *write_lock(fleet),
+        *broker_problems(fleet),
+        *silent_nodes(fleet, fleet.nodes),
+    ]
+
+
+def write_lock(fleet: FleetState) -> list[Reason]:
+    if not (write := fleet.long_write) or not write.activity["stack"]:
+        return []
+    reason = Reason(
+        code="write_lock",
+        message=f"The handler of run {write.run_id} has held SQLite's one write lock for "
+        f"{format_duration(fleet.now - write.since)}. Until it returns, every other change waits.",
+        cure=f"Wait, or use `fanfold cancel {write.run_id}`. To avoid this, do the slow work "
+        "before the first use of ctx.db.",
+        run_id=write.run_id,
+        stack=write.activity["stack"],
+    )
+    return [reason]
 
 
 def unserved(lane: str) -> Reason:
@@ -185,7 +201,7 @@ def _held_to(pace: Pace) -> Reason:
         threads = f"one thread, which rests for {1 - pace.threads:.0%} of the time"
     else:
         threads = "one thread" if pace.threads == 1 else f"{pace.threads:g} threads"
-    why, cure = _PACE_CAUSES[pace.cause]
+    why, cure = PACE_CAUSES[pace.cause], _PACE_CURES[pace.cause]
     return Reason(
         code="pace", message=f"It holds back to {threads}, as {why}.", cure=cure, is_fault=False
     )
@@ -220,7 +236,7 @@ def _on_lane(progress: Progress, lane: str, troubles: list[shards.Trouble]) -> I
             cure="Wait, or mend the cause before the attempts run out.",
             is_fault=False,
         )
-    elif fleet.shards_on[lane, "running"] >= threads:
+    elif fleet.busy_threads(lane) >= threads:
         yield Reason(
             code="busy",
             message=f"Every thread that could take it ({threads}) is busy with other runs.",
@@ -254,7 +270,12 @@ def _other_code(progress: Progress, lane: str, error: str) -> Reason:
 
 def _stuck(progress: Progress) -> Iterator[Reason]:
     fleet = progress.fleet
-    with_stacks = [shard for shard in progress.running if fleet.report_on(shard).get("stack")]
+    writer = fleet.long_write and fleet.long_write.activity["shard"]  # `write_lock` tells of it
+    with_stacks = [
+        shard
+        for shard in progress.running
+        if fleet.report_on(shard).get("stack") and shard.id != writer
+    ]
     for shard in map(fleet.activity, with_stacks[:_MOST_OF_A_KIND]):
         seconds = shard.batch_seconds or 0
         is_batch = shard.kind == "work" and not progress.settings.plain
@@ -263,8 +284,8 @@ def _stuck(progress: Progress) -> Iterator[Reason]:
             code="stuck",
             message=f"The handler on {shard.node} has been in one call for "
             f"{format_duration(seconds)}{at}.",
-            cure="The stack shows what it waits for. Release that, or restart that process; "
-            "the job's timeout= ends such calls unaided.",
+            cure="The stack shows what it waits for. Release that, or cancel the run. "
+            "The job's timeout= ends such calls unaided.",
             is_fault=is_batch and seconds > STUCK_SECONDS,
             stack=shard.stack,
         )

@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from typing import get_args
 
-from fanfold.status import reasons
+from fanfold.status import reasons, stories
 from fanfold.status.fleet_state import FleetState, read_fleet
 from fanfold.status.models import (
     PAGE,
@@ -83,6 +83,7 @@ def run(store: Store, run_id: int) -> RunDetail:
             slowest=[fleet.activity(shard) for shard in progress.running[:_SLOWEST]],
             failed_rows=[_failed_row(shard) for shard in failed],
             why=reasons.of_run(progress),
+            events=stories.story(fleet, row).items[::-1],
         )
 
 

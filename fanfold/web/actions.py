@@ -1,11 +1,19 @@
 """The changes that both the API and the pages' forms can ask for."""
 
+import hashlib
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from fanfold.app import App
+from fanfold.run import Run
+from fanfold.web.auth import address_of
+from fanfold.web.rendering import path_of
+from fanfold_shared.model import actors
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store.scheduling import overrides
 from fanfold_shared.store.work import control
 
@@ -22,9 +30,30 @@ async def _app_of(request: Request) -> App:
 TheApp = Annotated[App, Depends(_app_of)]
 
 
-class Trigger(BaseModel):
+async def as_the_user(request: Request) -> AsyncIterator[None]:
+    """Have whatever a request changes recorded as its user's, with the note of its form."""
+    user = getattr(request.state, "fanfold_user", None)
+    if request.method != "POST" or not user:
+        yield
+        return
+    path, body = path_of(request), await request.body()
+    is_api = path.startswith("/api/")
+    form = {} if is_api else dict(parse_qsl(body.decode(errors="replace")))
+    once = request.headers.get("idempotency-key") or form.get("once")
+    # One page's forms share their `once`, and a form can be sent again with other values.
+    digest = once and hashlib.sha256(repr((once, path, body)).encode()).hexdigest()[:32]
+    via = f"the {'API' if is_api else 'dashboard'} at {address_of(request)}"
+    with actors.acting(actors.Actor(user.name, via, form.get("note"), digest or None)):
+        yield
+
+
+class Noted(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    note: str | None = Field(default=None, description="Why, for whoever reads the history.")
+
+
+class Trigger(Noted):
     params: dict[str, Any] = Field(
         default={}, description="Checked against the job's params model."
     )
@@ -34,14 +63,18 @@ class Trigger(BaseModel):
     rerun: bool = Field(default=False, description="Allow a slot that has been used.")
     limit: Count | None = Field(default=None, description="Pause after about this many rows.")
 
+    def send(self, app: App, job: str) -> Run:
+        return app.trigger(job, db=None, **self.model_dump(exclude_defaults=True))
+
     def start(self, app: App, job: str) -> int:
-        return app.trigger(job, db=None, **self.model_dump(exclude_defaults=True)).id
+        """For a form, whose user must not take an earlier run for a new one."""
+        if (run := self.send(app, job)).notice:
+            raise UsageError(run.notice)
+        return run.id
 
 
-class Limits(BaseModel):
+class Limits(Noted):
     """A limit that is left out stays as it is, and null goes back to the job's."""
-
-    model_config = ConfigDict(extra="forbid")
 
     concurrency: Count | None = Field(default=None, description="Threads, across the fleet.")
     rate: float | None = Field(

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -15,12 +15,17 @@ from fanfold.status import models
 from fanfold.status.models import LARGEST_PAGE, PAGE
 from fanfold.web import actions
 from fanfold.web.actions import TheApp
+from fanfold_shared.model import actors
 
 Limit = Annotated[int, Query(ge=1, le=LARGEST_PAGE)]
 
 
 class Problem(BaseModel):
     detail: str
+
+
+class Triggered(models.RunDetail):
+    notice: str | None  # why no run was started, if an earlier one has the key
 
 
 class Scale(BaseModel):
@@ -74,15 +79,26 @@ def get_job(app: TheApp, name: str) -> models.JobSummary:
 
 
 @router.post("/jobs/{name}/trigger")
-def trigger(app: TheApp, name: str, body: actions.Trigger | None = None) -> models.RunDetail:
+def trigger(
+    app: TheApp,
+    name: str,
+    body: actions.Trigger | None = None,
+    idempotency_key: Annotated[str | None, Header(description="Stands for `key`.")] = None,
+) -> Triggered:
     """Hand a run to the fleet. With a `key`, the request is safe to repeat."""
-    return status.run(app.store, (body or actions.Trigger()).start(app, name))
+    asked = body or actions.Trigger()
+    asked.key = idempotency_key if asked.key is None else asked.key
+    run = asked.send(app, name)
+    return Triggered(**dict(status.run(app.store, run.id)), notice=run.notice)
 
 
 @router.post("/jobs/{name}/schedule/{action}")
-def act_on_schedule(app: TheApp, name: str, action: actions.ScheduleAction) -> models.JobSummary:
+def act_on_schedule(
+    app: TheApp, name: str, action: actions.ScheduleAction, body: actions.Noted | None = None
+) -> models.JobSummary:
     """Pause or resume the job's schedule. Its runs are left alone."""
-    actions.act_on_schedule(app, name, action)
+    with actors.noting(body.note if body else None):
+        actions.act_on_schedule(app, name, action)
     return status.job(app.store, name)
 
 
@@ -134,9 +150,12 @@ def set_limits(app: TheApp, run_id: int, body: actions.Limits) -> models.RunDeta
 
 
 @router.post("/runs/{run_id}/{action}")
-def act_on_run(app: TheApp, run_id: int, action: actions.RunAction) -> models.RunDetail:
+def act_on_run(
+    app: TheApp, run_id: int, action: actions.RunAction, body: actions.Noted | None = None
+) -> models.RunDetail:
     """Pause, resume, cancel or retry."""
-    actions.act_on_run(app, run_id, action)
+    with actors.noting(body.note if body else None):
+        actions.act_on_run(app, run_id, action)
     return status.run(app.store, run_id)
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.metadata import version
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from sqlalchemy import exc
@@ -17,9 +17,10 @@ from starlette.staticfiles import StaticFiles
 
 from fanfold.app import App
 from fanfold.hosting import health
-from fanfold.web import api, auth, pages, reconciled
-from fanfold.web.auth import HOW_TO_SET_A_TOKEN, AccessControl, checked_token, is_loopback
+from fanfold.web import actions, api, auth, history, pages, reconciled
+from fanfold.web.auth import Access, AccessControl, FindUser, is_loopback
 from fanfold.web.rendering import problem
+from fanfold.web.tokens import HOW_TO_SET_A_TOKEN, tokens_of
 from fanfold_shared.db.faults import is_transient
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import FanfoldError, Unreachable, UsageError
@@ -31,13 +32,17 @@ log = logging.getLogger("fanfold.web")
 _GRACE_SECONDS = 3
 
 
-def create_app(app: App, token: str | None = None, *, own_auth: bool = False) -> FastAPI:
+def create_app(
+    app: App, token: str | None = None, *, own_auth: bool = False, user: FindUser | None = None
+) -> FastAPI:
     """The dashboard and its API, to be served or mounted under any prefix.
 
     `token` defaults to FANFOLD_WEB_TOKEN. Without one, only this machine is served, unless
     `own_auth` says that the app or proxy around this one checks who calls, and the Host header.
+    `user(request)` lets in those who have signed in to the app around this one: it returns a name
+    or a `User`, or None for nobody.
     """
-    checked = checked_token(app.deployment.settings.web_token if token is None else token)
+    access = Access(app, tokens_of(app.deployment.settings, token), own_auth, user)
     web = FastAPI(
         title="Fanfold",
         version=version("fanfold"),
@@ -46,12 +51,15 @@ def create_app(app: App, token: str | None = None, *, own_auth: bool = False) ->
         redoc_url=None,
         max_body_size=BODY_BYTES,
         generate_unique_id_function=lambda route: route.name,
+        dependencies=[Depends(actions.as_the_user)],
     )
-    web.state.fanfold, web.state.token = app, checked
-    web.add_middleware(AccessControl, token=checked, own_auth=own_auth)
+    web.state.fanfold, web.state.access = app, access
+    web.add_middleware(AccessControl, access=access, explain=_explain)
     for router in (
         api.router,
         reconciled.router,
+        history.router,
+        history.pages,
         api.probes,
         pages.router,
         reconciled.pages,
@@ -84,7 +92,7 @@ def _explain(request: Request, error: Exception) -> Response:
 
 def check_address(app: App, host: str) -> None:
     """Refuse an address that other machines can reach, unless a token is set."""
-    if not checked_token(app.deployment.settings.web_token) and not is_loopback(host):
+    if not tokens_of(app.deployment.settings) and not is_loopback(host):
         raise UsageError(
             f"Other machines could reach the dashboard on {host!r}, so it needs a token. "
             f"{HOW_TO_SET_A_TOKEN}"

@@ -1,26 +1,31 @@
-"""Access control: the token, the session cookie, signing in, and checks of Host and Origin."""
+"""Access control: who a request is from, signing in and out, and checks of Host and Origin."""
 
-import hmac
+import inspect
 import ipaddress
-import time
-from dataclasses import dataclass
-from urllib.parse import urlencode, urlsplit
+from collections.abc import Awaitable, Callable
+from urllib.parse import quote, urlencode, urlsplit
 
 from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.responses import RedirectResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from fanfold.app import App
 from fanfold.web.forms import Form
-from fanfold.web.rendering import page, path_of, prefix_of, problem, redirect, wants_page
-from fanfold_shared.model.errors import UsageError
+from fanfold.web.guessing import Guesses
+from fanfold.web.rendering import page, path_of, prefix_of, redirect, wants_page
+from fanfold.web.tokens import HOW_TO_SET_A_TOKEN, SESSION_SECONDS, Session, Token, User
+from fanfold_shared.store import sign_outs
 
 COOKIE = "fanfold_session"
-SESSION_SECONDS = 7 * 24 * 3600
-TOKEN_CHARACTERS = 16
-HOW_TO_SET_A_TOKEN = "Set FANFOLD_WEB_TOKEN, for example to the output of `openssl rand -hex 24`."
+UNGUESSABLE_CHARACTERS = 32
 
-_NEED_NO_TOKEN = ("/healthz", "/sign-in")
+# The host application's answer to who has signed in there: a user, a name, or None for nobody.
+FindUser = Callable[[Request], User | str | Awaitable[User | str | None] | None]
+
+_NEED_NO_USER = ("/healthz", "/sign-in")
 _FROM_A_PROXY = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _HEADERS = {
     "content-security-policy": (
@@ -35,44 +40,71 @@ _HEADERS = {
 router = APIRouter(include_in_schema=False)
 
 
-@dataclass(frozen=True, repr=False)
-class Token:
-    secret: str
+class Access:
+    """The ways to get in."""
 
-    def matches(self, given: str) -> bool:
-        return _same(given.strip(), self.secret)
+    def __init__(
+        self, app: App, tokens: list[Token], own_auth: bool, find_user: FindUser | None
+    ) -> None:
+        self.tokens = tokens
+        self.is_local_only = not (tokens or own_auth or find_user)
+        self._app = app
+        self._find_user = find_user
+        self._guesses = Guesses()
 
-    def new_session(self) -> str:
-        """A cookie's value: an expiry time signed with the token. Changing the token voids it."""
-        return self._signed(str(int(time.time()) + SESSION_SECONDS))
-
-    def admits(self, request: Request) -> bool:
+    async def user_of(self, request: Request) -> User | None:
+        if self._find_user:
+            found = await run_in_threadpool(self._find_user, request)
+            if found := await found if inspect.isawaitable(found) else found:
+                return found if isinstance(found, User) else User(str(found))
+        elif not self.tokens:
+            # Starlette's AuthenticationMiddleware leaves its user here.
+            theirs = request.scope.get("user")
+            if getattr(theirs, "is_authenticated", False):
+                return User(str(getattr(theirs, "display_name", theirs)))
+            return User("a local user" if self.is_local_only else "an unnamed user")
+        if not self.tokens:
+            return None
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and self.matches(given):
-            return True
-        session = request.cookies.get(COOKIE, "")
-        ends = session.partition(".")[0]
-        return _same(session, self._signed(ends)) and int(ends) > time.time()
+        token = await self._of_session(request)
+        if not token and scheme.lower() == "bearer":
+            token = await self.token_for(request, given)
+        return token.user if token else None
 
-    def _signed(self, ends: str) -> str:
-        signature = hmac.new(self.secret.encode(), f"session {ends}".encode(), "sha256")
-        return f"{ends}.{signature.hexdigest()}"
-
-
-def _same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(), expected.encode())
-
-
-def checked_token(secret: str | None) -> Token | None:
-    if secret is None:
-        return None
-    secret = secret.strip()  # one that was read from a file ends in a newline
-    if len(secret) < TOKEN_CHARACTERS or not (secret.isascii() and secret.isprintable()):
-        raise UsageError(
-            f"The dashboard's token needs at least {TOKEN_CHARACTERS} characters, all printable "
-            f"ASCII. {HOW_TO_SET_A_TOKEN}"
+    async def token_for(self, request: Request, given: str) -> Token | None:
+        given, address = given.strip(), address_of(request)
+        token = await self._guesses.check(
+            address,
+            (address, given),
+            lambda: next((each for each in self.tokens if each.matches(given)), None),
         )
-    return Token(secret)
+        # So that a guesser behind the same proxy cannot hold up those who have used it before.
+        if token and len(given) >= UNGUESSABLE_CHARACTERS:
+            self._guesses.trust((address, given))
+        return token
+
+    def begin_session(self, token: Token) -> Session:
+        self._guesses.trust(session := token.new_session())
+        return session
+
+    async def _of_session(self, request: Request) -> Token | None:
+        if not (session := Session.parse(request.cookies.get(COOKIE, ""))):
+            return None
+        # A cookie can be signed with a guess at the token, so it waits in the same line.
+        token = await self._guesses.check(
+            address_of(request),
+            session,
+            lambda: next((each for each in self.tokens if each.has_signed(session)), None),
+        )
+        if not token or await run_in_threadpool(sign_outs.has_ended, self._app.store, session.id):
+            return None
+        self._guesses.trust(session)
+        request.state.fanfold_session = session
+        return token
+
+
+def address_of(request: Request) -> str:
+    return request.client.host if request.client else "an unknown address"
 
 
 def is_loopback(host: str) -> bool:
@@ -95,8 +127,7 @@ def _is_local(request: Request) -> bool:
         return False
     return (
         is_loopback(host)
-        and request.client is not None
-        and is_loopback(request.client.host)
+        and is_loopback(address_of(request))
         and not any(header in request.headers for header in _FROM_A_PROXY)
     )
 
@@ -112,10 +143,12 @@ def _is_cross_site(request: Request) -> bool:
 class AccessControl:
     """ASGI middleware that refuses requests that are not allowed, and adds security headers."""
 
-    def __init__(self, app: ASGIApp, token: Token | None, own_auth: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, explain: Callable[[Request, Exception], Response]
+    ) -> None:
         self._app = app
-        self._token = token
-        self._own_auth = own_auth
+        self._access = access
+        self._explain = explain
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
@@ -125,47 +158,60 @@ class AccessControl:
                 headers.setdefault("cache-control", "no-cache" if "etag" in headers else "no-store")
             await send(message)
 
-        refusal = self._refusal(Request(scope)) if scope["type"] == "http" else None
+        try:
+            refusal = await self._admit(Request(scope)) if scope["type"] == "http" else None
+        except Exception as error:
+            refusal = self._explain(Request(scope), error)
         await (refusal or self._app)(scope, receive, send_with_headers)
 
-    def _refusal(self, request: Request) -> Response | None:
-        if not (self._token or self._own_auth or _is_local(request)):
+    async def _admit(self, request: Request) -> Response | None:
+        """Note who the user is. Raises, or sends a browser to sign in, if they may not do this."""
+        if self._access.is_local_only and not _is_local(request):
             reason = "Without a token, Fanfold serves only this machine, at localhost."
-            return problem(request, 403, f"{reason} {HOW_TO_SET_A_TOKEN}")
-        if request.method not in ("GET", "HEAD") and _is_cross_site(request):
-            return problem(request, 403, "A page on another site cannot make changes here.")
-        path = path_of(request)
+            raise HTTPException(403, f"{reason} {HOW_TO_SET_A_TOKEN}")
+        is_change, path = request.method not in ("GET", "HEAD"), path_of(request)
+        if is_change and _is_cross_site(request):
+            raise HTTPException(403, "A page on another site cannot make changes here.")
         if "\0" in path or b"%00" in request.scope["query_string"]:
-            return problem(request, 400, "An address cannot hold a NUL character.")
-        is_open = path in _NEED_NO_TOKEN or path.startswith("/static/")
-        if not self._token or is_open or self._token.admits(request):
+            raise HTTPException(400, "An address cannot hold a NUL character.")
+        if path in _NEED_NO_USER or path.startswith("/static/"):
             return None
-        if wants_page(request):
-            back = urlencode({"next": path if request.method == "GET" else "/"})
-            return RedirectResponse(f"{prefix_of(request)}/sign-in?{back}", 303)
-        refusal = problem(request, 401, "Send the token as `Authorization: Bearer TOKEN`.")
-        refusal.headers["www-authenticate"] = "Bearer"
-        return refusal
+        if user := await self._access.user_of(request):
+            request.state.fanfold_user = user
+            if is_change and user.read_only and path != "/sign-out":
+                raise HTTPException(403, f"Nothing was changed: {user.name} may only look.")
+            return None
+        if not self._access.tokens:
+            raise HTTPException(401, "Sign in to the site first, and then come back here.")
+        if not wants_page(request):
+            reason = "Send the token as `Authorization: Bearer TOKEN`."
+            raise HTTPException(401, reason, {"www-authenticate": "Bearer"})
+        query = request.scope["query_string"].decode("latin-1")
+        back = "/" if is_change else quote(path) + (query and f"?{query}")
+        return RedirectResponse(f"{prefix_of(request)}/sign-in?{urlencode({'next': back})}", 303)
 
 
 @router.get("/sign-in")
 def ask_for_token(request: Request, next: str = "/") -> Response:
-    if not request.app.state.token:
+    if not request.app.state.access.tokens:
         return redirect(request, "/")
-    return page(request, "sign_in.html", next=next, refused=False)
+    return page(request, "sign_in.html", next=next, refused=None)
 
 
 @router.post("/sign-in")
-def sign_in(request: Request, form: Form) -> Response:
-    token: Token | None = request.app.state.token
+async def sign_in(request: Request, form: Form) -> Response:
+    access: Access = request.app.state.access
     back = form.get("next", "/")
-    if not token or not token.matches(form.get("token", "")):
-        return page(request, "sign_in.html", 401, next=back, refused=True)
+    try:
+        if not (token := await access.token_for(request, form.get("token", ""))):
+            raise HTTPException(401, "That is not one of this dashboard's tokens.")
+    except HTTPException as error:
+        return page(request, "sign_in.html", error.status_code, next=back, refused=error.detail)
     # Keep one leading slash: "//host" would redirect to another site.
-    response = redirect(request, "/" + back.lstrip("/"))
+    response = RedirectResponse(f"{prefix_of(request)}/{back.lstrip('/')}", 303)
     response.set_cookie(
         COOKIE,
-        token.new_session(),
+        str(access.begin_session(token)),
         max_age=SESSION_SECONDS,
         path=prefix_of(request) or "/",
         secure=request.url.scheme == "https"
@@ -178,6 +224,8 @@ def sign_in(request: Request, form: Form) -> Response:
 
 @router.post("/sign-out")
 def sign_out(request: Request) -> Response:
+    if session := getattr(request.state, "fanfold_session", None):
+        sign_outs.record(request.app.state.fanfold.store, session.id, session.expires)
     response = redirect(request, "/sign-in")
     response.delete_cookie(COOKIE, path=prefix_of(request) or "/")
     return response

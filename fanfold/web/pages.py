@@ -48,6 +48,7 @@ def _job_page(
         400 if refusal else 200,
         job=status.job(app.store, name),
         runs=status.runs(app.store, name, limit=_RECENT_RUNS),
+        events=status.job_events(app.store, name, limit=_RECENT_RUNS),
         fields=forms.fields_of(code) if code else None,
         form=form,
         refusal=refusal,
@@ -130,4 +131,9 @@ def act_on_run(request: Request, app: TheApp, run_id: int, action: actions.RunAc
 
 @router.get("/workers")
 def workers(request: Request, app: TheApp, after: str | None = None) -> Response:
-    return page(request, "workers.html", workers=status.workers(app.store, after))
+    return page(
+        request,
+        "workers.html",
+        workers=status.workers(app.store, after),
+        losses=status.losses(app.store),
+    )

@@ -114,13 +114,14 @@ def wants_page(request: Request) -> bool:
 
 
 def page(request: Request, template: str, status: int = 200, /, **values: Any) -> Response:
-    state = request.app.state
+    state, user = request.app.state, getattr(request.state, "fanfold_user", None)
     common = {
         "base": prefix_of(request),
         "path": path_of(request),
         "namespace": state.fanfold.deployment.settings.namespace,
-        "can_sign_out": state.token is not None,
-        "can_change": True,
+        "can_sign_out": hasattr(request.state, "fanfold_session"),
+        "user": user,
+        "can_change": not (user and user.read_only),
         "once": secrets.token_hex(16),
     }
     text = templates.get_template(template).render(common | values)

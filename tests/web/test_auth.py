@@ -9,7 +9,7 @@ import pytest
 from fastapi import FastAPI
 
 from fanfold import web
-from fanfold.web import auth
+from fanfold.web import auth, tokens
 from fanfold.web.application import BODY_BYTES
 from fanfold_shared.model.errors import UsageError
 from tests.web.conftest import AS_PAGE, TOKEN, client_of, free_port
@@ -144,10 +144,10 @@ def test_signing_in_gives_a_cookie_that_is_not_the_token(with_token, small_app, 
 
 def test_a_session_ends_with_time_or_its_token(with_token, small_app, open_dashboard, monkeypatch):
     client = open_dashboard(small_app)
-    of_another_token = auth.Token(TOKEN[::-1]).new_session()
-    monkeypatch.setattr(auth, "SESSION_SECONDS", -1)
-    expired = auth.Token(TOKEN).new_session()
-    prolonged = f"{int(time.time()) + 999}.{expired.partition('.')[2]}"
+    of_another_token = tokens.Token(TOKEN[::-1], web.User("ada")).new_session()
+    monkeypatch.setattr(tokens, "SESSION_SECONDS", -1)
+    expired = tokens.Token(TOKEN, web.User("ada")).new_session()
+    prolonged = expired._replace(expires=int(time.time()) + 999)
     for session in (of_another_token, expired, prolonged, "x.y"):
         cookie = {"cookie": f"{auth.COOKIE}={session}"}
         assert client.get("/api/runs", headers=cookie).status_code == 401

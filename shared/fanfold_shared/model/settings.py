@@ -24,6 +24,9 @@ class Settings(BaseSettings):
     stall_seconds: float = Field(600, gt=0)
     retention_days: float = Field(30, gt=0)
     web_token: str | None = Field(None, repr=False)
+    # Each is NAME:TOKEN, with spaces between.
+    web_tokens: str | None = Field(None, repr=False)
+    web_read_tokens: str | None = Field(None, repr=False)
 
 
 def load_settings(**given: Any) -> Settings:

@@ -39,9 +39,9 @@ def jobs_known_to(connection: Connection, node_ids: Collection[str]) -> set[str]
     return {name for names in known for name in names}
 
 
-def leader(connection: Connection, namespace: str) -> str | None:
+def leader(connection: Connection, namespace: str, at: float) -> str | None:
     query = select(leaders.c.node).where(leaders.c.namespace == namespace)
-    node: str | None = connection.scalar(query.where(leaders.c.expires_at > NOW))
+    node: str | None = connection.scalar(query.where(leaders.c.expires_at > at))
     return node
 
 

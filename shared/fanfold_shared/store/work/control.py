@@ -12,7 +12,7 @@ from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.rows import JobRow, NamedRun, RunRow
 from fanfold_shared.model.states import FINAL, RunState
-from fanfold_shared.store import events, registry
+from fanfold_shared.store import events, long_writes, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.schema import jobs, runs, shards
@@ -97,7 +97,8 @@ def resume(store: Store, run_id: int, note: str | None = None) -> None:
 @again_after_deadlock
 def cancel(store: Store, run_id: int, note: str | None = None) -> None:
     by = actors.current(note)
-    with _locked(store, run_id) as (change, job, run):
+    asking = long_writes.asking_to_cancel(store, find(store, run_id).token, by)
+    with asking, _locked(store, run_id) as (change, job, run):
         if run.state != "cancelled" and not events.is_repeat(change, job.id, by):
             _require(run, "cancelled", "waiting", "running", "paused")
             cancel_locked(change, job, run, by)
