@@ -42,7 +42,7 @@ def triggered(connection: Connection, job_id: int, before: int, most: int) -> li
         *runs.c["id", "origin", "created_at", "scheduled_for", "zone"],
         *runs.c["triggered_by", "triggered_via", "note"],
     ).where(runs.c.job_id == job_id, runs.c.id < before, runs.c.triggered_by.is_not(None))
-    found = [
+    found: list[RunRow] = [
         run
         for origin in ("manual", "slot")
         for run in connection.execute(_by_index(query, runs.c.origin, origin).limit(most))
