@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from fanfold import RetryAfter
+from tests.manual import test_new_projects
 from tests.manual.pages import PAGES, blocks
 from tests.waiting import wait_until
 
@@ -73,8 +74,9 @@ def disturb(job, statement=None, when=lambda row: True):
 
 def test_every_recipe_has_a_test():
     names = [page.split("/")[-1].removesuffix(".md") for page in PAGES if "/recipes/" in page]
+    tests = globals() | vars(test_new_projects)
     assert names
-    assert [name for name in names if f"test_{name.replace('-', '_')}" not in globals()] == []
+    assert [name for name in names if f"test_{name.replace('-', '_')}" not in tests] == []
 
 
 def test_accrue_interest(app, load):
@@ -162,6 +164,19 @@ def test_export_a_file(app, load, monkeypatch, tmp_path):
         header, *rows = csv.reader(file)
     assert (header, rows) == (["id", "name"], [[str(n), name] for n, name in enumerate(names, 1)])
     assert read(app, recipe.export_lines) == []
+
+
+def test_follow_changes(app, load, monkeypatch):
+    monkeypatch.setattr("fanfold_dispatcher.since.least_age", lambda stamp, now: None)  # no grace
+    recipe = load("follow-changes")
+    orders, long_ago = recipe.orders, datetime(2020, 1, 1, tzinfo=UTC)
+    write(app, orders.insert().values(updated_at=long_ago), [{"cents": 10**n} for n in (4, 5, 6)])
+    recipe.score.handler = failing_once(recipe.score.handler)
+
+    assert app.run("score", threads=1).items_done == 3
+    write(app, orders.update().where(orders.c.id == 2).values(cents=70_000))
+    assert [app.run("score", threads=1).items_done for _ in range(2)] == [1, 0]
+    assert read(app, orders.c.id, orders.c.risk) == [(1, 1), (2, 7), (3, 100)]
 
 
 def test_import_a_file(app, load, start_fleet, tmp_path):
