@@ -107,7 +107,8 @@ class Cursor:
     def __getattr__(self, name: str) -> Any:
         """Anything else, such as `copy` or `callproc`, is the driver's."""
         if name.startswith("_") or name == "statusmessage":
-            return getattr(self._native, name)
+            # DEBUG asks for the statement that was sent, also where none had to be.
+            return None if self._native is None else getattr(self._native, name)
         return getattr(self._wrapper.native_cursor(), name)
 
 

@@ -110,7 +110,30 @@ def load(queryset: Any, keys: list[Key], tables: Tables, txn: BatchTransaction |
             f"The queryset of {queryset.model.__name__} does not give one item for each row, "
             "as when a cache answers it. Give Rows a plain queryset."
         )
+    if queryset._fields is None and (queryset.query.select_related or loaded.prefetched):
+        _share_related(loaded.items)
     return loaded
+
+
+def _share_related(items: list[Any]) -> None:
+    """Django makes a new customer for each of her orders, whose saves would undo one another."""
+
+    def identity(each: Any, path: tuple[str, ...]) -> Any:
+        # What is prefetched for an object may depend on the path to it.
+        names = frozenset([*vars(each), *each._state.fields_cache])
+        return type(each), each.pk, names, path if "_prefetched_objects_cache" in names else ()
+
+    known = {identity(each, ()): each for each in items}
+    waiting: list[tuple[Any, tuple[str, ...]]] = [(each, ()) for each in items]
+    met = set(map(id, items))
+    for holder, path in waiting:
+        related = holder._state.fields_cache
+        for name, each in related.items():
+            if each is not None:
+                related[name] = first = known.setdefault(identity(each, (*path, name)), each)
+                if id(first) not in met:
+                    met.add(id(first))
+                    waiting.append((first, (*path, name)))
 
 
 def _hidden(queryset: Any) -> dict[str, F]:

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, close_old_connections, connections, router
+from django.db.backends.signals import connection_created
 from django.db.models.base import ModelBase
 from django.db.models.signals import pre_save
 from sqlalchemy import Connection
@@ -24,6 +26,7 @@ from fanfold_workers.sql.transaction import SqlAlchemyTransaction
 
 log = logging.getLogger("fanfold")
 _in_hand: set[BatchControl] = set()  # the batches that handlers have, in this process
+_handling: ContextVar[BatchControl | None] = ContextVar("fanfold_batch", default=None)
 
 
 class DjangoTransaction(SqlAlchemyTransaction):
@@ -39,6 +42,7 @@ class DjangoTransaction(SqlAlchemyTransaction):
     def begin_handling(self, batch: BatchControl, db: str | None, read_seconds: float) -> None:
         super().begin_handling(batch, db, read_seconds)
         _in_hand.add(batch)
+        _handling.set(batch)
         self._lending.callback(_in_hand.discard, batch)
         self._wrappers = [
             self._lending.enter_context(
@@ -121,16 +125,35 @@ def _writes_elsewhere(alias: str) -> UsageError:
 
 
 def refuse_saves_on_other_threads() -> None:
+    """Django gives each thread a connection of its own, which commits at once."""
     pre_save.connect(_check_thread)
+    connection_created.connect(_watch)
+
+
+def _watch(connection: Any, **_: Any) -> None:
+    if not (isinstance(connection, lending.Lent) or _check_context in connection.execute_wrappers):
+        connection.execute_wrappers.insert(0, _check_context)  # Django pops others off the end
+
+
+def _check_context(execute: Any, sql: Any, parameters: Any, many: bool, context: Any) -> Any:
+    """The threads of `acreate`, `sync_to_async` and `to_thread` inherit the handler's context."""
+    if _handling.get() in _in_hand:
+        statement = statements.parse(str(sql), context["connection"].vendor)
+        if statement.changes or statement.inserts:
+            raise _on_another_thread("A write was made")
+    return execute(sql, parameters, many, context)
 
 
 def _check_thread(instance: Any, using: str, **_: Any) -> None:
-    """Django gives each thread a connection of its own, which commits at once."""
     if _in_hand and not isinstance(connections[using], lending.Lent):
         items = (item for batch in _in_hand.copy() for item in batch.page.items)
         if any(item is instance for item in items):
-            raise UsageError(
-                f"A {type(instance).__name__} of the batch was saved on another thread than the "
-                "handler's, and so outside the batch's transaction. Return results from the "
-                "threads, and save in the handler."
-            )
+            raise _on_another_thread(f"A {type(instance).__name__} of the batch was saved")
+
+
+def _on_another_thread(what: str) -> UsageError:
+    return UsageError(
+        f"{what} on another thread than the handler's, and so outside the batch's transaction. "
+        "Return results from the threads, and save in the handler. Run async code that uses the "
+        "ORM with async_to_sync."
+    )

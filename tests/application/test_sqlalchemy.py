@@ -11,7 +11,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
-from fanfold import App, Rows, UsageError
+from fanfold import App, RetryAfter, Rows, UsageError
 from fanfold.alembic import include_name
 from fanfold_dispatcher.sweeper import Sweeper
 from fanfold_shared.db import faults, servers
@@ -94,6 +94,64 @@ def test_the_sessions_listeners_hide_a_deleted_account(make_app, make_engine, ne
     assert app.run(charge, threads=1).state == "succeeded"
     assert balances(engine) == [-5, 0, -5]
     assert 0 not in committed and committed[-1] == -10
+
+
+def charge_all(batch, ctx):
+    ctx.db.execute(sa.update(Account).where(batch.where).values(cents=Account.cents - 5))
+
+
+@pytest.mark.parametrize("source", [Account, sa.select(Account.id)], ids=["objects", "columns"])
+def test_a_listener_on_every_session_hides_it_from_set_based_batches(
+    make_app, new_database, request, source
+):
+    sa.event.listen(orm.Session, "do_orm_execute", hide_deleted)
+    request.addfinalizer(lambda: sa.event.remove(orm.Session, "do_orm_execute", hide_deleted))
+    app = make_app(new_database("sqlite", migrated=True))
+    fill(app.engine())
+    assert app.run(app.job(over=Rows(source), batch_size=1)(charge_all), threads=1).error is None
+    assert balances(app.engine()) == [-5, 0, -5]
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+@pytest.mark.parametrize("looks", [False, True])
+@pytest.mark.parametrize("source", [Account, sa.select(Account.id)], ids=["objects", "columns"])
+def test_an_account_that_is_deleted_during_its_batch_is_not_charged(
+    make_app, make_engine, database_url, source, looks
+):
+    factory = orm.sessionmaker(engine := make_engine(database_url))
+    sa.event.listen(factory, "do_orm_execute", hide_deleted)
+    fill(engine)
+    app, deleting = make_app(session_factory=factory), [1]
+
+    @app.job(over=Rows(source))
+    def charge(batch, ctx):
+        if deleting:
+            with engine.begin() as other:
+                other.execute(sa.update(Account).filter_by(id=deleting.pop()), {"is_deleted": True})
+        assert not looks or list(batch)
+        charge_all(batch, ctx)
+
+    assert app.run(charge, threads=1).error is None
+    assert balances(engine) == [0, 0, -5]
+
+
+def test_a_scoped_session_is_the_batchs_inside_a_handler(make_app, make_engine, new_database):
+    scoped = orm.scoped_session(orm.sessionmaker(engine := make_engine(new_database("sqlite"))))
+    fill(engine)
+    app, failing, own = make_app(session_factory=scoped), [True], scoped()
+
+    @app.job(over=Rows("accounts"))
+    def charge(batch, ctx):
+        for row in batch:
+            scoped.get(Account, row.id).cents -= 5
+        if failing and failing.pop():
+            scoped.commit()
+            scoped.remove()
+            raise RetryAfter(0)
+
+    assert app.run(charge, threads=1).error is None
+    assert balances(engine) == [-5] * 3
+    assert scoped() is own
 
 
 def test_an_engine_keeps_its_settings_and_the_batch_its_checks(

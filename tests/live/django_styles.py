@@ -128,9 +128,8 @@ def cursor(tables, batch, ctx, pause):
 
 
 def save_related(tables, batch, ctx, pause):
-    owners = {}  # Django makes an object of the same owner for each account
     for account in batch:
-        owner = owners.setdefault(account.owner_id, account.owner)
+        owner = account.owner
         pause([account.number])
         owner.cents += account.number
         owner.save()

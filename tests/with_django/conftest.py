@@ -6,6 +6,7 @@ from tests import servers
 from tests.with_django import project
 
 # isort: split
+from django.conf import settings
 from django.core.management import call_command
 
 from fanfold import Retry
@@ -33,6 +34,7 @@ def shop_url(tmp_path_factory):
 def app(kind, shop_url, namespace, monkeypatch):
     """Customers c0 to c3, of whom each has the orders whose cents leave that rest by 4."""
     monkeypatch.setenv("FANFOLD_NAMESPACE", namespace)
+    monkeypatch.setattr(settings, "DEBUG", True)  # as in a new project
     with project.app_on(shop_url(kind)) as app:
         Customer.objects.all().delete()
         customers = [Customer.objects.create(name=f"c{n}") for n in range(4)]

@@ -70,6 +70,17 @@ def test_related_objects_come_with_no_query_in_the_handler(run):
     assert (ended.error, ended.counters["cents"]) == (None, 5 * (0 + 1 + 2 + 3))
 
 
+@on_postgres
+def test_orders_share_their_customer_so_that_no_save_undoes_another(run):
+    def credit(batch, ctx):
+        for order in batch:
+            order.customer.cents += 1
+            order.customer.save()
+
+    assert run(Rows(Order.objects.select_related("customer")), credit, threads=1).error is None
+    assert list(Customer.objects.values_list("cents", flat=True)) == [5] * 4
+
+
 def test_a_parent_that_leaves_its_filter_is_finished(run):
     def pay(batch, ctx):
         Customer.objects.filter(pk=ctx.parents[0].pk).update(cents=F("cents") + len(batch))

@@ -1,6 +1,8 @@
 """What Django's ORM writes in a handler commits with the progress, and triggers join `atomic`."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -10,7 +12,9 @@ from django.db.backends.signals import connection_created
 from django.db.models import F
 from django.db.models.signals import post_save
 
-from fanfold import Permanent, Retry, Rows, UsageError
+from fanfold import Permanent, Retry, Rows, UsageError, status
+from tests.own_servers import PgBouncer
+from tests.waiting import wait_until
 from tests.with_django import project
 from tests.with_django.shop.models import Customer, Order, Receipt
 
@@ -87,12 +91,17 @@ def test_a_handler_cannot_end_or_leave_the_transaction(run):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(pay, order).result()
 
+    def write():
+        with closing(connections["default"]):
+            Order.objects.filter(cents=Customer.objects.count()).update(cents=0)
+
     for reason, misstep in {
         "'atomic' block is active": lambda order: transaction.commit(),
         "would end the batch": lambda order: connection.cursor().execute("COMMIT"),
         "marked the batch's transaction": lambda order: transaction.set_rollback(True),
         "duplicate key": swallow,
-        "on another thread": on_a_thread,
+        "saved on another thread": on_a_thread,
+        "made on another thread": lambda order: asyncio.run(asyncio.to_thread(write)),
     }.items():
 
         def handler(batch, ctx, misstep=misstep):
@@ -168,6 +177,31 @@ def test_using_reads_and_commits_there_and_writes_elsewhere_are_refused(
         assert Customer.objects.get().cents == 100 + sum(range(100, 120))
         with transaction.atomic(using="shop"), pytest.raises(UsageError, match="on_commit"):
             app.trigger(there)
+
+
+@on_postgres
+def test_behind_pgbouncer_saves_and_triggers_commit_with_their_batch(app, shop_url, start_fleet):
+    with PgBouncer(shop_url("postgres"), pool_size=3) as pooler, project.app_on(pooler.url) as app:
+        failing = {5, 13}
+
+        @app.job(over=Rows(Order), batch_size=3, retry=Retry(backoff=0))
+        def pays(batch, ctx):
+            for order in batch:
+                pay(order)
+                if order.cents == 105:
+                    app.trigger("receipt")
+                if order.cents - 100 in failing:
+                    failing.remove(order.cents - 100)
+                    raise ConnectionError
+
+        app.job(name="receipt")(lambda ctx: Receipt.objects.create(order=Order.objects.first()))
+        with start_fleet(app, threads=4):
+            with transaction.atomic():
+                paying = app.trigger(pays)
+            assert paying.wait(30).error is None
+            wait_until(Receipt.objects.exists)
+        assert not failing and cents() == list(range(100, 120))
+        assert len(status.runs(app.store, job="receipt").items) == 1
 
 
 @on_postgres

@@ -6,7 +6,7 @@ from typing import Any
 
 from fanfold_shared.db.database import Databases
 from fanfold_shared.db.given_engines import Location
-from fanfold_shared.db.orm_sessions import SessionKind
+from fanfold_shared.db.orm_sessions import SessionKind, lend_to
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.model.settings import Settings
@@ -34,6 +34,8 @@ class Deployment:
         self.databases = Databases(own, databases, settings.pool_size, sessions)
         self.jobs: dict[str, Job] = {}
         self.around_batch: list[Wrapper] = []  # outermost first
+        if sessions and sessions.scoped:
+            self.around_batch.append(lend_to(sessions.scoped))
         self.alert_hooks: list[Callable[[Alert], object]] = []
         # The class of a batch's transaction, where a framework has its own.
         self.unit_of_work: type[Any] | None = None

@@ -34,7 +34,7 @@ class RowSlice(Slice):
         self._unit_places = [places[name] for name in level.frame.columns[: level.unit_length]]
         self._rows: list[Any] = []
         self.group_ends = [] if grouped else None
-        self.is_locked = False
+        self.is_locked = self.is_screened = False
         self.note_own_changes: Any = None  # under since=
         self.horizons: Horizons | None = None
         self.horizon: Horizon | None = None
@@ -94,6 +94,7 @@ class RowSlice(Slice):
             horizons=self.horizons,
             horizon=self.horizon,
             has_keys_only=isinstance(self.items, KeysOnly),
+            is_screened=self.is_screened,
         )
 
     def where(self, count: int) -> sa.ColumnElement[bool]:

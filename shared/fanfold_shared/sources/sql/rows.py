@@ -206,7 +206,7 @@ class RowsLevel(Level):
             found.items = KeysOnly(found.items)
             return found
         found = RowSlice(self, self._queries.item_places, bool(self._group))
-        found.is_locked = self._locks(txn)
+        found.is_locked, found.is_screened = self._locks(txn), self._is_screened
         found.horizons = self._horizons if txn and not found.is_locked else None
         with self._executor(txn) as execute:
             found.horizon = found.horizons.take(execute) if found.horizons else None
@@ -222,12 +222,8 @@ class RowsLevel(Level):
         layout, source = self.layout, self._source
         if not self._tables.keys_will_do or self._is_inner or type(self) is not RowsLevel:
             return False
-        if source.call or self._locks(txn) or layout.select._with_options:
+        if source.call or self._locks(txn) or layout.select._with_options or self._is_screened:
             return False
-        if layout.names_models:
-            with self._tables.reading(self.db) as connection:
-                if orm_sessions.is_the_applications(connection):
-                    return False
         is_one_table = layout.is_lockable and len(layout.tables) == 1
         return is_one_table and set(layout.matched) <= set(self.frame.columns)
 
@@ -266,6 +262,7 @@ class RowsLevel(Level):
 
     @contextmanager
     def _executor(self, txn: BatchTransaction | None) -> Iterator[Execute]:
+        is_by_session = self.layout.has_objects or self._is_screened
         if txn is not None and self.reads_in(txn):
             if not txn.writes_to(self.db):
                 raise UsageError(
@@ -274,22 +271,24 @@ class RowsLevel(Level):
                 )
             with explaining_mistakes():
                 connection = txn.connection_on(self.db)
-                is_by_session = self._needs_session(connection)
                 yield txn.session_on(self.db).execute if is_by_session else connection.execute
             return
         with self._tables.reading(self.db) as connection:
-            if self._needs_session(connection):
+            if is_by_session:
                 with orm_sessions.for_reading(connection) as session:
                     yield session.execute
             else:
                 yield connection.execute
 
-    def _needs_session(self, connection: sa.Connection) -> bool:
-        """The application's listeners, as for soft deletes, also filter a model's columns."""
-        layout = self.layout
-        return layout.has_objects or (
-            orm_sessions.is_the_applications(connection) and layout.names_models
-        )
+    @property
+    def _is_screened(self) -> bool:
+        """Whether a session's listeners may hide rows, also from a select of a model's columns."""
+
+        def ask() -> bool:
+            with self._tables.reading(self.db) as connection:
+                return orm_sessions.may_hide_rows(connection)
+
+        return self.layout.names_models and self._tables.once(("screened", self.db), ask)
 
     def _items_and_keys(self, result: sa.Result[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         hidden, layout = self._queries.hidden, self.layout

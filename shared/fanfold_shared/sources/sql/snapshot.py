@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from operator import itemgetter
@@ -11,6 +12,7 @@ from uuid import UUID
 import sqlalchemy as sa
 from sqlalchemy.sql.util import find_tables
 
+from fanfold_shared.db import orm_sessions
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.positions import Frame
 from fanfold_shared.sources.snapshot import (
@@ -63,6 +65,7 @@ class RowsSnapshot:
     horizons: unchanged.Horizons | None = None  # for one table on PostgreSQL
     horizon: unchanged.Horizon | None = None
     has_keys_only: bool = False
+    is_screened: bool = False  # by a session's listeners, which are then part of the filter
 
     def __post_init__(self) -> None:
         self._objects: ObjectSnapshot | None = None
@@ -118,6 +121,8 @@ class RowsSnapshot:
             select = self._filtered(layout.select) if is_filtered else layout.unfiltered
             if self._columns and (was_read or layout.is_grouped):
                 comparisons.append(partial(self._has_same_values, count, select))
+            elif is_filtered and self.is_screened:
+                comparisons.append(partial(self._are_all_shown, count, select))
             elif is_filtered and (select.whereclause is not None or not self._is_one_table):
                 comparisons.append(partial(self._has_as_many, count, select))
         if self._objects and was_read:
@@ -155,10 +160,21 @@ class RowsSnapshot:
         elif count >= unchanged.MANY_ROWS and self._is_plainly_unchanged(count, select, connection):
             return True
         order = (key.column for key in self._keys(self.frame.columns))
-        now = connection.execute(select.where(self._matching(count)).order_by(*order))
+        with self._reader(connection) as reader:
+            rows = select.where(self._matching(count)).order_by(*order)
+            now = reader.execute(rows)._raw_all_tuples()
         if self._fingerprints is None:
-            return list(now._raw_all_tuples()) == self._values[:count]
-        return fingerprints(now._raw_all_tuples()) == self._fingerprints[:count]
+            return list(now) == self._values[:count]
+        return fingerprints(now) == self._fingerprints[:count]
+
+    def _are_all_shown(self, count: int, select: Select, connection: sa.Connection) -> bool:
+        """Listeners go by what a query selects, and might let a count of it pass."""
+        with self._reader(connection) as session:
+            result = session.execute(select.where(self._matching(count)))
+            return len((result.unique() if self.layout.is_one_model else result).all()) == count
+
+    def _reader(self, connection: sa.Connection) -> AbstractContextManager[Any]:
+        return orm_sessions.for_reading(connection) if self.is_screened else nullcontext(connection)
 
     def _is_plainly_unchanged(self, count: int, select: Select, connection: sa.Connection) -> bool:
         layout = self.layout
