@@ -109,6 +109,8 @@ def test_a_listener_on_every_session_hides_it_from_set_based_batches(
     app = make_app(new_database("sqlite", migrated=True))
     fill(app.engine())
     assert app.run(app.job(over=Rows(source), batch_size=1)(charge_all), threads=1).error is None
+    totals = sa.select(Account.cents, sa.func.count()).group_by(Account.cents)
+    assert "listeners" in app.run(app.job(name="totals", over=Rows(totals))(charge_all)).error
     assert balances(app.engine()) == [-5, 0, -5]
 
 

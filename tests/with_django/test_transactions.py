@@ -13,6 +13,7 @@ from django.db.models import F
 from django.db.models.signals import post_save
 
 from fanfold import Permanent, Retry, Rows, UsageError, status
+from fanfold.hosting.process import Process
 from tests.own_servers import PgBouncer
 from tests.waiting import wait_until
 from tests.with_django import project
@@ -180,7 +181,7 @@ def test_using_reads_and_commits_there_and_writes_elsewhere_are_refused(
 
 
 @on_postgres
-def test_behind_pgbouncer_saves_and_triggers_commit_with_their_batch(app, shop_url, start_fleet):
+def test_behind_pgbouncer_saves_and_triggers_commit_with_their_batch(app, shop_url):
     with PgBouncer(shop_url("postgres"), pool_size=3) as pooler, project.app_on(pooler.url) as app:
         failing = {5, 13}
 
@@ -195,7 +196,9 @@ def test_behind_pgbouncer_saves_and_triggers_commit_with_their_batch(app, shop_u
                     raise ConnectionError
 
         app.job(name="receipt")(lambda ctx: Receipt.objects.create(order=Order.objects.first()))
-        with start_fleet(app, threads=4):
+        process = Process(app.deployment)
+        process.add_ticker(), process.add_planner(), process.add_worker(4, ["default"])
+        with process:
             with transaction.atomic():
                 paying = app.trigger(pays)
             assert paying.wait(30).error is None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import sqlalchemy as sa
 
 from fanfold_shared.model import codec
+from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources.contract import KeysOnly
 from fanfold_shared.sources.positions import Frame, Key
 from fanfold_shared.sources.protocol import Slice
@@ -98,6 +99,11 @@ class RowSlice(Slice):
         )
 
     def where(self, count: int) -> sa.ColumnElement[bool]:
+        if self.is_screened and (self._layout.is_grouped or self._layout.grouped_subquery):
+            raise UsageError(
+                "batch.where would also match the rows that your session's listeners have kept out "
+                "of these groups. Select the columns of Model.__table__, and write the filter out."
+            )
         rows, names = self._rows[:count], self._layout.matched
         values = {name: list(map(itemgetter(self._places[name]), rows)) for name in names}
         return matching(self._layout, self._filter, values)
