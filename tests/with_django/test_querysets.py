@@ -105,12 +105,13 @@ def test_rows_that_leave_between_their_keys_and_their_objects_are_left_out(run, 
     for batch_size in (1, 100):
         Order.objects.update(state="due")
         groups = []
-        run(
+        ended = run(
             Rows(Order.objects.filter(state="due"), keep_together="customer"),
             lambda batch, ctx, groups=groups: groups.extend(batch.groups()),
             threads=1,
             batch_size=batch_size,
         )
+        assert ended.error is None
         found = [[each.cents for each in group] for group in groups]
         assert found == [[5, 9, 13, 17], [2, 6, 10, 14, 18], [3, 7, 11, 15]]
 

@@ -44,7 +44,9 @@ def recover(database: Database, claim: Claim) -> Progress:
     return take_over(database, claim, at_least=claim.row.receipt_checkpoints)
 
 
-def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
+def take_over(
+    database: Database, claim: Claim, at_least: int = 0, is_again: bool = False
+) -> Progress:
     """Fence out earlier owners, and return the progress: the receipt's, if that is ahead."""
     ensure_table(database)
     this = {"run": claim.row.token, "shard": claim.id}
@@ -70,11 +72,10 @@ def take_over(database: Database, claim: Claim, at_least: int = 0) -> Progress:
     except exc.IntegrityError:
         return take_over(database, claim, at_least)  # another owner inserted it meanwhile
     except MissingTable:
-        with database.reading() as connection:
-            if inspect(connection).has_table(receipts.name):
-                raise
+        if is_again:
+            raise
         _with_table.discard(database)  # it was dropped, and `at_least` shows whether that matters
-        return take_over(database, claim, at_least)
+        return take_over(database, claim, at_least, is_again=True)
     return progress
 
 
