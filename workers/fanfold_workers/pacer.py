@@ -1,8 +1,8 @@
 """Reports what a worker's batches ask of their databases, so that the fleet can find its pace.
 
 A job that spends little time in its database is not reported, and so pays nothing for this. On a
-busy machine any statement may be slow, so it takes one of these to call a job *heavy*: a batch that
-ran alone, a handler's statements that took long, or a load that lasts.
+busy machine any statement may be slow, so it takes one of these to call a job *heavy*: batches
+that ran alone, a handler's statements that took long, or a load that lasts.
 """
 
 import hashlib
@@ -26,11 +26,12 @@ from fanfold_workers.footprint import Footprint
 
 log = logging.getLogger("fanfold")
 HEAVY_SHARE = 1 / 3
-EVIDENCE_SECONDS = 0.03  # before a job is judged by its share
+HEAVY_SECONDS = 0.1  # in the database, before a job may be called heavy
+LIGHT_SECONDS = 0.03  # of scouting, before it may be called light
 _LASTING_SECONDS = 1.5
 _REPORT_SECONDS = 0.1
 _REPORTS_A_SECOND = 20  # at most, for one job from the whole fleet
-_LIGHT_SECONDS = 1.0  # how often a job that is not reported is looked at
+_UNREPORTED_SECONDS = 1.0  # how often a job that is not reported is looked at
 _LAG_SECONDS, _LAG_AFTER_ERROR_SECONDS = 0.5, 60.0  # between looks
 _OUTSIDERS_SECONDS = 5.0  # between looks, once some have been seen
 
@@ -88,14 +89,14 @@ class Meter:
         self._scouted = Usage()
         self._heavy_since = math.inf
         self._since = time.monotonic()
-        self._due_at = self._since + _LIGHT_SECONDS
+        self._due_at = self._since + _UNREPORTED_SECONDS
         self._counting = threading.Lock()
         self._reporting = threading.Lock()
 
     def scouted(self, batch: Usage) -> Usage:
         """Add a batch that ran alone to the earlier ones."""
         self._scouted = usage = self._scouted.plus(batch)
-        self.is_known |= usage.seconds >= EVIDENCE_SECONDS and usage.share < HEAVY_SHARE
+        self.is_known |= usage.seconds >= LIGHT_SECONDS and usage.share < HEAVY_SHARE
         return usage
 
     def count(self, claim: Claim, pace: Pace | None, batch: Usage, evidence: Usage | None) -> None:
@@ -118,7 +119,7 @@ class Meter:
         gauges, now = self._gauges, time.monotonic()
         with self._counting:
             usage, seconds = evidence or self._usage.pop(pace, Usage()), now - self._since
-            self._usage, self._since, self._due_at = {}, now, now + _LIGHT_SECONDS
+            self._usage, self._since, self._due_at = {}, now, now + _UNREPORTED_SECONDS
         if not (usage.database_seconds or usage.deadlocks or (pace and usage.rows)):
             return
         if pace or _is_heavy(usage, seconds):
@@ -143,9 +144,9 @@ class Meter:
 
 def _is_heavy(usage: Usage, within_seconds: float = math.inf) -> bool:
     """Whether each thread keeps much of a session busy, or all of them together half of one."""
-    if usage.database_seconds > max(within_seconds, _LIGHT_SECONDS) / 2:
+    if usage.database_seconds > max(within_seconds, _UNREPORTED_SECONDS) / 2:
         return True
-    return usage.share >= HEAVY_SHARE and usage.database_seconds >= EVIDENCE_SECONDS
+    return usage.share >= HEAVY_SHARE and usage.database_seconds >= HEAVY_SECONDS
 
 
 class Pacer:

@@ -12,12 +12,11 @@ from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.attempt import Outcome
 from fanfold_workers.footprint import Footprint
-from fanfold_workers.pacer import EVIDENCE_SECONDS, HEAVY_SHARE, Meter
+from fanfold_workers.pacer import HEAVY_SECONDS, HEAVY_SHARE, LIGHT_SECONDS, Meter
 from fanfold_workers.unit_of_work import Deadlock, GaveWay
 
 _HARMLESS_ROWS = 32
 _HARMLESS_SHARE = 0.1
-_LONG_STATEMENTS_SECONDS = 0.1
 _LONG_BATCH_SECONDS = 1.0
 
 
@@ -62,7 +61,7 @@ class Pacing:
 
     @property
     def glance_seconds(self) -> float:
-        return EVIDENCE_SECONDS if self._is_scout else math.inf
+        return LIGHT_SECONDS if self._is_scout else math.inf
 
     def during_batch(self, footprint: Footprint) -> None:
         """A batch that waits elsewhere must not keep the job's other rows waiting."""
@@ -70,7 +69,7 @@ class Pacing:
         inside = footprint.database_seconds - self._database_seconds
         if footprint.statement_began or inside >= HEAVY_SHARE * seconds:
             return
-        if self._is_scout and seconds >= EVIDENCE_SECONDS:
+        if self._is_scout and seconds >= LIGHT_SECONDS:
             self._meter.is_known = True
             self._end_turn()
         elif self._pace and seconds > _LONG_BATCH_SECONDS:
@@ -93,7 +92,7 @@ class Pacing:
             usage = Usage(deadlocks=int(not was_asked))
         self._database_seconds = 0.0
         # A first batch has one row, and pays for connecting.
-        was_long = footprint.handler_seconds >= _LONG_STATEMENTS_SECONDS and usage.rows > 1
+        was_long = footprint.handler_seconds >= HEAVY_SECONDS and usage.rows > 1
         evidence = self._meter.scouted(usage) if self._is_scout else usage if was_long else None
         self._meter.count(self._claim, self._pace, usage, evidence)
         self._counted_upto = time.monotonic()

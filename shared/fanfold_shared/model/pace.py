@@ -30,6 +30,7 @@ _SHORTEST_REST, _LONGEST_REST = 4.0, 16.0  # after an experiment that failed, or
 _WORTH_BESIDE_OTHERS, _WORTH_ALONE = 0.85, 0.3
 _MARGIN = 0.15  # threads stay for this much less, so that noise does not swing the pace to and fro
 _MORE, _FEWER = 2.0, 0.5
+_LIGHT = 4  # a job that could have this many times its threads needs no pace
 _TRIPS_A_BATCH = 3  # to read, to begin and to commit
 _CHANGE = 1.5  # a figure that moves by this factor is no longer noise
 
@@ -232,10 +233,10 @@ class DatabasePace(BaseModel):
         elif _CHANGE**-0.5 < threads / (usual := job.usual_threads or job.most_threads) < _CHANGE:
             threads = usual  # each change has every thread hand its shard back
         elif job.usual_threads and not self.is_alone:
-            threads = min(threads, 2 * usual)  # the added ones may meet heavier rows
+            threads = min(threads, _LIGHT * usual)  # the added ones may meet heavier rows
         if job.ceiling and job.ceiling <= threads:
             return Pace(job.ceiling, "locks")
-        if threads >= 4 * job.most_threads:
+        if threads >= _LIGHT * job.most_threads:
             return None
         if threads >= job.most_threads:
             threads = 2 * job.most_threads  # an autoscaler may add enough for the next experiment
