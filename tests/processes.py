@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 import sqlalchemy as sa
 
+from tests.forks import fork, without_settings
 from tests.own_servers import is_alive
 from tests.waiting import wait_until
 
@@ -23,22 +24,15 @@ ROOT = Path(__file__).parent.parent
 ROLES = ("ticker", "planner", "worker", "serve")
 
 
-class Command(subprocess.Popen):
+class Command:
     """One `fanfold` process, which leads a process group of its own."""
 
     def __init__(self, arguments, folder, environment, name):
         self.arguments = [str(each) for each in arguments]
         self._out, self._err = folder / f"{name}.out", folder / f"{name}.log"
-        with self._out.open("wb") as out, self._err.open("wb") as err:
-            super().__init__(
-                [sys.executable, "-m", "fanfold", *self.arguments],
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=out,
-                stderr=err,
-                start_new_session=True,
-            )
+        self._out.write_bytes(b"")
+        self._err.write_bytes(b"")
+        self._start(folder, environment)
 
     @property
     def output(self):
@@ -62,22 +56,80 @@ class Command(subprocess.Popen):
         return self.wait(60)
 
     def kill_group(self):
+        self.kill()  # it may not lead its group yet
         with suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self.wait()
 
 
+class Fresh(Command, subprocess.Popen):
+    """In a new interpreter, as a user starts it."""
+
+    def _start(self, folder, environment):
+        with self._out.open("ab") as out, self._err.open("ab") as err:
+            subprocess.Popen.__init__(
+                self,
+                [sys.executable, "-m", "fanfold", *self.arguments],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                start_new_session=True,
+            )
+
+
+class Forked(Command):
+    """Starts in a fraction of the time, and is used like a `Popen` too."""
+
+    def _start(self, folder, environment):
+        self._process = fork(self.arguments, environment, self._out, self._err, folder)
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.arguments, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
 class Processes:
-    """`app` is found from `folder`, where the processes run, or from the repository's root."""
+    """`app` is found from `folder`, where the processes run, or from the repository's root.
+
+    Ask for `fresh` ones where imports matter, or a variable that Python reads as it starts.
+    """
 
     def __init__(
-        self, app, folder, database_url=None, broker_url=None, namespace="fanfold", env=()
+        self,
+        app,
+        folder,
+        database_url=None,
+        broker_url=None,
+        namespace="fanfold",
+        env=(),
+        fresh=False,
     ):
+        self._kind = Fresh if fresh else Forked
         self.folder = Path(folder)
         self.namespace = namespace
         self.started = []
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("FANFOLD_")}
-        self.environment = inherited | {
+        self.environment = without_settings() | {
             "PYTHONPATH": str(ROOT),
             "FANFOLD_APP": app,
             "FANFOLD_DATABASE_URL": database_url,
@@ -86,7 +138,7 @@ class Processes:
             **dict(env),
         }
         url = database_url or f"sqlite:///{self.folder / 'fanfold.db'}"
-        self.engine = sa.create_engine(url, poolclass=sa.NullPool)
+        self.engine = sa.create_engine(url, pool_pre_ping=True)
 
     def __enter__(self):
         return self
@@ -94,6 +146,7 @@ class Processes:
     def __exit__(self, *_):
         for command in self.started:
             command.kill_group()
+        self.engine.dispose()
         for command in self.started:  # pytest shows this if the test failed
             print(f"--- {command.pid}: {' '.join(command.arguments)}\n{command.log[-6000:]}")
 
@@ -101,7 +154,7 @@ class Processes:
         """`env` adds to the environment of this one process. None takes a variable away."""
         chosen = self.environment | dict(env)
         environment = {name: str(value) for name, value in chosen.items() if value is not None}
-        command = Command(arguments, self.folder, environment, f"{id(self)}-{len(self.started)}")
+        command = self._kind(arguments, self.folder, environment, f"{id(self)}-{len(self.started)}")
         self.started.append(command)
         return command
 

@@ -1,44 +1,17 @@
-"""Processes that run the `fanfold` command, forked from one that has done the slow imports.
+"""Processes that run the `fanfold` command, for a test to kill, freeze and replace."""
 
-A storm starts hundreds of them, and would otherwise spend its time importing.
-"""
-
-import faulthandler
-import multiprocessing
 import os
-import runpy
 import signal
-import sys
 from pathlib import Path
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [
-        *("fanfold", "fanfold.cli", "fanfold.hosting.process", "fanfold_shared.transport.rabbit"),
-        *("psycopg", "pymysql", "sqlalchemy.dialects.postgresql", "alembic.command", "pytest"),
-        *("fanfold.django", "django.contrib.auth.hashers", "django.forms", "django.test.utils"),
-    ]
-)
-
-
-def _command(arguments, environment, log):
-    with open(log, "ab") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    faulthandler.enable(2)
-    for name in [name for name in os.environ if name.startswith("FANFOLD_")]:
-        del os.environ[name]
-    os.environ.update(environment)
-    sys.argv = ["fanfold", *arguments]
-    runpy.run_module("fanfold", run_name="__main__")
+from tests.forks import fork, without_settings
 
 
 class Member:
     def __init__(self, arguments, environment, log):
         self.arguments = arguments
         self.log = log
-        self._process = _FORKS.Process(target=_command, args=(arguments, environment, log))
-        self._process.start()
+        self._process = fork(arguments, without_settings() | environment, log, log)
         self.pid = self._process.pid
 
     def __repr__(self):

@@ -15,8 +15,8 @@ ROWS = 2_000
 def make_fleet(tmp_path, namespace):
     with ExitStack() as stack:
 
-        def make(database_url=None, broker_url=None, app=APP):
-            processes = Processes(app, tmp_path, database_url, broker_url, namespace)
+        def make(database_url=None, broker_url=None, app=APP, fresh=False):
+            processes = Processes(app, tmp_path, database_url, broker_url, namespace, fresh=fresh)
             return stack.enter_context(processes)
 
         yield make

@@ -1,9 +1,9 @@
 """The demo's job file, fired by its schedule on a fleet of separate processes."""
 
-import os
 import signal
 from itertools import islice
 
+import psutil
 import pytest
 import sqlalchemy as sa
 
@@ -46,7 +46,7 @@ def test_the_totals_are_exact_though_a_worker_is_killed(
 
     def catch_with_a_shard():
         victim.send_signal(signal.SIGSTOP)  # so that it still holds the shard when it is killed
-        os.waitpid(victim.pid, os.WUNTRACED)
+        wait_until(lambda: psutil.Process(victim.pid).status() == psutil.STATUS_STOPPED)
         if run_id := ask(HELD, owner=f"%:{victim.pid}:%"):
             return run_id
         victim.send_signal(signal.SIGCONT)

@@ -49,7 +49,10 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, make
         assert any(part in name for name in held)
     (tmp_path / "mine.py").write_text(JOB)
     outside = {"PYTHONPATH": tmp_path / "unpacked"}
-    assert "sum: 4,950" in make_fleet(app="mine:app").run("run", "add_up", env=outside).output
+    assert (
+        "sum: 4,950"
+        in make_fleet(app="mine:app", fresh=True).run("run", "add_up", env=outside).output
+    )
 
 
 def compose_config(folder, **variables):

@@ -49,6 +49,8 @@ def test_one_process(tmp_path):
 
 def test_a_fleet(tmp_path, new_database, broker_url, namespace):
     write_app(tmp_path)
-    with Processes("bank:app", tmp_path, new_database("postgres"), broker_url, namespace) as fleet:
+    with Processes(
+        "bank:app", tmp_path, new_database("postgres"), broker_url, namespace, fresh=True
+    ) as fleet:
         follow(blocks(PAGE, "sh")[-1], fleet)
         assert paid_by_day(fleet) == [(20_000, 100_000)]

@@ -12,7 +12,14 @@ from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from itertools import islice, pairwise
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 from sqlalchemy import TableClause
@@ -35,13 +42,20 @@ def scan(functions: Iterable[object]) -> CodeUse:
     return _Scan(list(functions)).finish()
 
 
+class _Holder(NamedTuple):
+    """A module, a class or an instance."""
+
+    thing: object
+    names: set[str]  # of its attributes, since looking up one that it lacks is slow
+
+
 class _Scan:
     def __init__(self, functions: list[object]) -> None:
         self._found = deque(functions)
         self._items_left = _MOST_ITEMS
         self._packages = {_package_of(each) for each in functions if type(each) is FunctionType}
         self._seen: dict[int, object] = {}  # holding each keeps its id unique
-        self._holders: list[object] = []  # modules, classes and instances
+        self._holders: list[_Holder] = []
         self._imported: set[str] = set()
         self._unloaded: dict[str, list[CodeType]] = {}  # by name, what imported modules define
         self._names = {"__call__", "__init__", "__table__"}
@@ -78,8 +92,8 @@ class _Scan:
                 if is_own or "ctx" in thing.__code__.co_varnames:
                     self._read(thing.__code__, thing.__globals__)
             elif is_own or type(thing) is ModuleType:
-                self._holders.append(thing)
-                self._found += _attributes([thing], self._names)
+                self._holders.append(holder := _Holder(thing, _names_in(thing)))
+                self._found += _attributes([holder], self._names)
 
     def _read(self, function: CodeType, scope: dict[str, Any]) -> None:
         for code in _with_nested(function):
@@ -156,8 +170,21 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
 # From here on `type` and `getattr_static` are used, since a lazy proxy would wake at anything else.
 
 
-def _attributes(holders: Iterable[object], names: set[str]) -> list[object]:
-    return [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
+def _names_in(thing: Any) -> set[str]:
+    kinds = (*type(thing).__mro__, *(thing.__mro__ if issubclass(type(thing), type) else ()))
+    names = {name for kind in kinds for name in vars(kind)}
+    own = inspect.getattr_static(thing, "__dict__", None)
+    if type(own) in (GetSetDescriptorType, MemberDescriptorType):  # and not a proxy's property
+        names.update(object.__getattribute__(thing, "__dict__"))
+    return names
+
+
+def _attributes(holders: Iterable[_Holder], names: set[str]) -> list[object]:
+    return [
+        inspect.getattr_static(holder.thing, name, None)
+        for holder in holders
+        for name in names & holder.names
+    ]
 
 
 def _held_by(thing: Any) -> Iterator[object]:
