@@ -1,7 +1,8 @@
 # Each target does its own set-up in $(VENV), and needs only Python 3.11 or later.
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
-PYTEST_ARGS ?= -n 3
+# Many tests wait, so four at a time keep two cores busy. Each has at most about 25 connections.
+PYTEST_ARGS ?= -n 4
 BIN := $(VENV)/bin
 
 # For the rules whose target is a marker file in a venv. Dependency groups need pip 25.1.
@@ -16,7 +17,7 @@ demo: $(VENV)/.has-flights
 	@FANFOLD_DATABASE_URL=sqlite:///demo.db FANFOLD_BROKER_URL= $(BIN)/python -m examples.flights
 
 test: $(VENV)/.has-dev $(VENV)/.has-flights
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -15,6 +15,8 @@ from tests import servers
 from tests.spare_databases import SpareDatabases
 from tests.waiting import wait_until
 
+LONG = ("chaos", "commands", "faults", "gentle", "live", "manual", "transport")
+
 
 def trust_one_authority(config):
     """PyMySQL would parse every public certificate for each connection, which takes 30 ms."""
@@ -37,6 +39,11 @@ def pytest_configure(config):
     for folder in ("fanfold", "dispatcher", "workers", "shared"):
         compileall.compile_dir(config.rootpath / folder, quiet=2)
     gc.set_threshold(20_000)
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that the last process to finish is not left with one."""
+    items.sort(key=lambda item: item.path.parent.name not in LONG)
 
 
 def pytest_collection_finish():

@@ -73,7 +73,7 @@ def copy(batch, ctx):
 
 @pytest.fixture
 def lite(make_app, new_database):
-    return make_app(new_database("sqlite"))
+    return make_app(new_database("sqlite", migrated=True))
 
 
 def test_a_run_does_what_changed_after_the_last(app):
@@ -134,7 +134,9 @@ def test_a_stamp_made_just_before_its_transaction_is_not_missed(app, start_fleet
 )
 def test_the_handlers_own_stamps_are_not_changes(make_app, new_database, kind, db):
     url = new_database(kind)
-    app = make_app(new_database("sqlite") if db else url, databases={"shop": url} if db else {})
+    app = make_app(
+        new_database("sqlite", migrated=True) if db else url, databases={"shop": url} if db else {}
+    )
     shop = Shop(app.engine(db))
 
     @app.job(over=Rows(Order, since=Order.updated_at, db=db), batch_size=25)
@@ -174,7 +176,9 @@ def test_anothers_change_during_a_batch_is_not_taken_for_its_own(app):
 def test_the_next_run_does_what_a_failed_or_cancelled_one_left(
     make_app, new_database, start_fleet, db
 ):
-    app = make_app(new_database("postgres"), databases={"shop": new_database("sqlite")})
+    app = make_app(
+        new_database("postgres", migrated=True), databases={"shop": new_database("sqlite")}
+    )
     shop, bad, keys = Shop(app.engine(db)), {20}, []
 
     @app.job(over=Rows(orders, since="updated_at", db=db), batch_size=5)

@@ -246,7 +246,7 @@ def test_what_cannot_be_honoured_is_refused_with_its_cure(tmp_path):
 def test_alembic_leaves_its_tables_alone_and_no_row_is_blamed_for_one(
     make_app, new_database, database_url
 ):
-    app = make_app(new_database("sqlite"), databases={"shop": database_url})
+    app = make_app(new_database("sqlite", migrated=True), databases={"shop": database_url})
     shop, drops = app.engine("shop"), []
     fill(shop)
 

@@ -12,7 +12,7 @@ CLAIMS = "SELECT sum(epoch) FROM fanfold_shards"
 
 @pytest.fixture
 def site(make_site, new_database, broker_url):
-    return make_site(new_database("postgres"), broker_url=broker_url)
+    return make_site(new_database("postgres", migrated=True), broker_url=broker_url)
 
 
 def test_sigterm_in_mid_batch_costs_no_attempt(site):

@@ -11,7 +11,7 @@ WORK = "SELECT id FROM fanfold_shards WHERE kind = 'work' AND state = 'queued'"
 
 @pytest.fixture
 def site(make_site, new_database, own_broker):
-    return make_site(new_database("postgres"), broker_url=own_broker.url)
+    return make_site(new_database("postgres", migrated=True), broker_url=own_broker.url)
 
 
 def test_the_broker_is_wiped_while_shards_are_queued(site, own_broker):
@@ -86,7 +86,7 @@ def test_the_replies_to_a_checkpoint_a_split_and_a_hook_are_lost(make_site, data
 def test_the_reply_to_a_receipt_is_lost(make_site, new_database):
     ledger_url = new_database("mariadb")
     with Proxy(ledger_url) as proxy:
-        site = make_site(new_database("postgres"), ledger_url=ledger_url)
+        site = make_site(new_database("postgres", migrated=True), ledger_url=ledger_url)
         site.start(FAULTS_LEDGER_URL=proxy.url)
         proxy.lose_reply("UPDATE holdings", times=3)
         proxy.lose_reply("INSERT INTO notes")

@@ -75,7 +75,9 @@ def test_a_pooled_connection_that_was_cut_counts_as_an_outage(database_url, make
 def test_a_database_that_went_back_in_time_fails_the_run(
     new_database, make_app, start_fleet, restored_one
 ):
-    app = make_app(new_database("postgres"), databases={"ledger": new_database("mariadb")})
+    app = make_app(
+        new_database("postgres", migrated=True), databases={"ledger": new_database("mariadb")}
+    )
     bank.fill(app.engine("ledger"), 100)
 
     halfway, restored = threading.Event(), threading.Event()

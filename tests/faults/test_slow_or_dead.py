@@ -16,7 +16,9 @@ from tests.waiting import wait_until
 def test_a_handler_outlasts_five_leases_and_the_brokers_timeouts(
     make_site, new_database, own_broker
 ):
-    site = make_site(new_database("postgres"), broker_url=f"{own_broker.url}?heartbeat=2")
+    site = make_site(
+        new_database("postgres", migrated=True), broker_url=f"{own_broker.url}?heartbeat=2"
+    )
     lease = LEASE_SECONDS + 1  # its handlers keep both cores busy
     site.start(threads=4, FAULTS_LEASE_SECONDS=lease)
     # Its handlers want more connections than its pool has, which must not cost it its lease.
@@ -85,7 +87,7 @@ def test_workers_end_the_sessions_that_the_ticker_may_not(another_user, make_sit
 
 
 def test_only_the_row_that_kills_its_process_is_set_aside(make_site, new_database):
-    site = make_site(new_database("postgres"), rows=600)
+    site = make_site(new_database("postgres", migrated=True), rows=600)
     workers = site.start(threads=4)
     run = site.touch(poison=40, row_seconds=0.005)
 

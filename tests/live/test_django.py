@@ -30,7 +30,7 @@ def test_each_style_equals_a_serial_loop_or_is_refused_with_nothing_written(kind
 
 
 def test_the_comparison_fails_with_the_guard_taken_out(new_database):
-    with judge_on(new_database("postgres"), under_django=True) as judge:
+    with judge_on(new_database("postgres", migrated=True), under_django=True) as judge:
         for case in AT_RISK:
             judge.check(case)
             with without("guard"), pytest.raises(WrongResult):

@@ -32,7 +32,7 @@ def test_each_style_equals_a_serial_loop_or_is_refused_with_nothing_written(kind
 
 
 def test_each_style_does_so_through_pgbouncer(new_database):
-    with judge_on(new_database("postgres"), through_pgbouncer=True) as judge:
+    with judge_on(new_database("postgres", migrated=True), through_pgbouncer=True) as judge:
         for seed in range(300, 300 + len(STYLES)):
             judge.check(draw(seed))
         assert judge.outside_writes >= len(STYLES) // 2

@@ -25,7 +25,7 @@ def writes_to(request):
 
 @pytest.fixture
 def search(kind, writes_to, new_database, make_app):
-    app = make_app(new_database(kind), databases={"ledger": new_database(kind)})
+    app = make_app(new_database(kind, migrated=True), databases={"ledger": new_database(kind)})
     job = define_job(app, writes_to)
 
     def search(examples):

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from fanfold import Items, Permanent, Range, Retry, Rows
 from fanfold_shared.store.work import allowance
-from fanfold_workers import attempt, giving_way, pacer, shared_commits, sizing
+from fanfold_workers import attempt, giving_way, pacing, shared_commits, sizing
 from fanfold_workers.shared_commits import Handled
 from fanfold_workers.sizing import Timing
 from tests.pipeline.bank import shards_of
@@ -30,7 +30,7 @@ def whatever_the_clock_says(monkeypatch, steady_planner):
     monkeypatch.setattr(sizing, "batch_rows", lambda *_: 1000)
     # On a busy machine these would divide a parent, or send a shard's rest to the back of the line.
     monkeypatch.setattr(giving_way, "HOLD_SECONDS", 60)
-    monkeypatch.setattr(pacer.Pacing, "after_batch", lambda *_: True)
+    monkeypatch.setattr(pacing.Pacing, "after_batch", lambda *_: True)
 
 
 @pytest.fixture
@@ -100,7 +100,8 @@ def test_receipts_count_every_parent_and_no_commit_spans_two_databases(
     west = Outside(new_database("mariadb"))
     west.fill(OWNERS)
     app = make_app(
-        new_database("sqlite"), databases={"east": database_url, "west": west.engine.url}
+        new_database("sqlite", migrated=True),
+        databases={"east": database_url, "west": west.engine.url},
     )
 
     def wallets_of(owner):

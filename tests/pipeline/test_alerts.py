@@ -42,7 +42,7 @@ def define_broken(app):
 
 def test_a_failure_reaches_each_receiver_once(webhook, new_database, make_app, start_fleet, caplog):
     caplog.set_level("INFO")
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
     heard = define_broken(app)
     start_fleet(app)
     run = app.trigger("broken")
@@ -75,7 +75,7 @@ def test_an_async_hook_is_refused():
 
 def test_a_hook_that_hangs_silences_no_other(new_database, make_app, start_fleet, monkeypatch):
     monkeypatch.setattr("fanfold_dispatcher.alerter._RECEIVER_SECONDS", 0.5)
-    app, thaw = make_app(new_database("sqlite")), threading.Event()
+    app, thaw = make_app(new_database("sqlite", migrated=True)), threading.Event()
     app.on_alert(lambda alert: thaw.wait())
     heard = define_broken(app)
     start_fleet(app)
@@ -87,7 +87,7 @@ def test_a_hook_that_hangs_silences_no_other(new_database, make_app, start_fleet
 
 
 def test_new_alerts_are_not_folded_into_one_that_was_heard(new_database, make_app, start_fleet):
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
     heard = define_broken(app)
     with app.store.change() as change:
         for number in range(12):

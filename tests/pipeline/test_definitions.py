@@ -61,7 +61,7 @@ def test_a_bad_setting_is_refused_without_its_secret(arguments, message):
 
 
 def test_params_have_a_limit(new_database, make_app):
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
     app.job(name="big", params=Needs)(lambda ctx: None)
     with pytest.raises(UsageError, match="the limit is 262,144"):
         app.trigger("big", {"text": "x" * 300_000})

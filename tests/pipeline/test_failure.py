@@ -102,7 +102,7 @@ def test_attempts_made_on_the_spot_count_when_a_shard_that_has_moved_is_handed_b
 
 
 def test_a_row_that_fails_at_flush_in_another_database_is_set_aside(kind, new_database, make_app):
-    app = make_app(new_database("sqlite"), databases={"ledger": new_database(kind)})
+    app = make_app(new_database("sqlite", migrated=True), databases={"ledger": new_database(kind)})
     bank.fill(app.engine("ledger"), 3)
 
     @app.job(over=Range(3, 300), writes_to="ledger", retry=Retry(attempts=1))

@@ -149,7 +149,7 @@ def test_shards_that_finish_together_end_the_run_once(app, start_fleet):
 
 def test_levels_over_other_databases_commit_with_receipts(kind, new_database, make_app):
     others = {"eu": new_database(kind), "us": new_database("sqlite")}
-    app = make_app(new_database("sqlite"), databases=others)
+    app = make_app(new_database("sqlite", migrated=True), databases=others)
     for name in others:
         bank.fill(app.engine(name), 700)
     bank.fill(app.engine(), 0)
@@ -175,7 +175,7 @@ def test_levels_over_other_databases_commit_with_receipts(kind, new_database, ma
 
 
 def test_writes_to_moves_ctx_db(kind, new_database, make_app):
-    app = make_app(new_database(kind), databases={"ledger": new_database(kind)})
+    app = make_app(new_database(kind, migrated=True), databases={"ledger": new_database(kind)})
     bank.fill(app.engine("ledger"), 0)
 
     @app.job(over=Items(["a", "b", "c"]), writes_to="ledger")
@@ -238,7 +238,7 @@ def test_params_are_typed_and_can_shape_the_source(app):
 
 
 def test_a_secret_param_is_refused_rather_than_stored_masked(make_app, new_database):
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
 
     class Login(BaseModel):
         password: SecretStr
@@ -327,7 +327,7 @@ def test_a_run_here_finishes_one_whose_fleet_died_with_a_shard_in_hand(app):
 
 
 def test_a_traceback_in_the_users_own_log_holds_no_password(new_database, make_app, caplog):
-    app, secret = make_app(new_database("sqlite")), "s3cret"
+    app, secret = make_app(new_database("sqlite", migrated=True)), "s3cret"
 
     def source(ctx):
         raise OSError(f"postgresql://me:{secret}@db/x?sslpassword={secret} is away")
@@ -338,7 +338,7 @@ def test_a_traceback_in_the_users_own_log_holds_no_password(new_database, make_a
 
 
 def test_what_would_wait_for_ever_is_refused(new_database, make_app):
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
     bank.fill(app.engine(), 1)
     app.job(name="job")(lambda ctx: None)
     paused = app.trigger("job").pause()
@@ -352,7 +352,7 @@ def test_what_would_wait_for_ever_is_refused(new_database, make_app):
 def test_threads_that_the_broker_has_lost_subscribe_again(
     new_database, broker_url, make_app, start_fleet
 ):
-    app = make_app(new_database("postgres"), broker_url)
+    app = make_app(new_database("postgres", migrated=True), broker_url)
     app.job(name="job")(lambda ctx: None)
     consumer = start_fleet(app, threads=1).node.store.transport._consumer
     (inbox,) = (each for each in consumer._inboxes if each.lane == "work.default")

@@ -222,7 +222,7 @@ def test_a_fleet_waits_for_the_file_of_its_slot(app, start_fleet, tmp_path):
 
 
 def test_a_run_that_broke_off_goes_on_from_its_copy(make_app, new_database, tmp_path, monkeypatch):
-    app = make_app(new_database("sqlite"))
+    app = make_app(new_database("sqlite", migrated=True))
     left, right = tmp_path / "left.csv", tmp_path / "right.csv"
     left.write_text("id,amount\n" + "".join(f"{n},1.50\n" for n in range(100)))
     right.write_text("id,amount\n" + "".join(f"{n},1.5{n % 2}00\n" for n in range(100)))

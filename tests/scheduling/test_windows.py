@@ -170,7 +170,10 @@ def as_hidden_use(app, seen, **options):
 def test_a_run_waits_for_a_row_that_commits_late_and_says_for_whom(
     database_url, new_database, make_app, start_fleet, define
 ):
-    app, seen = make_app(new_database("sqlite"), databases={"shop": database_url}), []
+    app, seen = (
+        make_app(new_database("sqlite", migrated=True), databases={"shop": database_url}),
+        [],
+    )
     orders.create(app.engine("shop"))
     job = define(app, seen, name="job", schedule=Every(DAY, initial_delay=DAY / 2))
     start_fleet(app, threads=2)
@@ -292,7 +295,7 @@ def test_a_run_waits_for_a_replica_and_needs_its_primary(make_app, new_database,
             wait_until(lambda: "waits for the replica" in wait_of(app))
             reader.execute(sa.func.pg_wal_replay_resume())
             assert (run.wait(30).state, seen) == ("succeeded", [1])
-        alone = make_app(new_database("sqlite"), databases={"shop": standby.url})
+        alone = make_app(new_database("sqlite", migrated=True), databases={"shop": standby.url})
         job = as_source(alone, seen, name="job", schedule=Every(DAY))
         assert "Name the primary" in alone.run(job, slot=datetime.now(UTC)).error
 

@@ -143,7 +143,7 @@ def test_a_live_run_shows_its_pace_its_slots_and_its_splits(one_app, start_fleet
 )
 def test_bad_input_is_a_usage_error(make_app, new_database, view):
     with pytest.raises(UsageError):
-        view(make_app(new_database("sqlite")).store)
+        view(make_app(new_database("sqlite", migrated=True)).store)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,9 @@ def test_a_silent_process(one_app, start_fleet, gate):
 
 
 def test_an_unreachable_broker(make_app, new_database, start_fleet, closed_port):
-    app = make_app(new_database("postgres"), f"amqp://guest:s3cret@127.0.0.1:{closed_port}/")
+    app = make_app(
+        new_database("postgres", migrated=True), f"amqp://guest:s3cret@127.0.0.1:{closed_port}/"
+    )
     app.job(name="job")(lambda ctx: None)
     start_fleet(app)
     broker = reason(app, app.trigger("job"), "broker")
