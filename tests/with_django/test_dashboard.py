@@ -1,9 +1,10 @@
 """The dashboard is under the site's own sign-in."""
 
 import pytest
-from django.contrib.auth.models import User
+from django.contrib.auth.models import Group, User
 from django.test import Client
 
+from fanfold import status
 from fanfold.django import urls
 
 
@@ -34,3 +35,8 @@ def test_only_staff_get_in_and_only_from_this_site(app, monkeypatch):
     assert trigger(origin="https://elsewhere.test") == 403
     assert trigger(origin="http://testserver") == 200
     assert text_of(client.get("/ops/fanfold/api/runs")).count('"größe"') == 1
+    assert status.runs(app.store).items[0].triggered_by == "operator"
+
+    Group.objects.create(name=urls.READ_ONLY_GROUP).user_set.add(User.objects.get(is_staff=True))
+    assert "operator (read-only)" in text_of(client.get("/ops/fanfold/"))
+    assert trigger(origin="http://testserver") == 403
