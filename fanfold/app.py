@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 from sqlalchemy import Connection, Engine
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
     from sqlalchemy.orm import Session, scoped_session
 
+    from fanfold.rehearsal.report import Rehearsal
+
 Params = Mapping[str, Any] | BaseModel | None
 Around = TypeVar("Around", bound=Callable[[Any], object])
 AlertHook = TypeVar("AlertHook", bound=Callable[[Alert], object])
@@ -50,6 +52,15 @@ class TriggerOptions(TypedDict, total=False):
     rerun: bool
     limit: int | None
     note: str | None
+
+
+class RunOptions(TypedDict, total=False):
+    slot: When | None
+    rerun: bool
+    limit: int | None
+    note: str | None
+    threads: int
+    watch: Callable[[int], None]
 
 
 class App:
@@ -266,31 +277,57 @@ class App:
         row = registry.read(connection, store.namespace, name)
         return row or registry.require(store, name, self.deployment.jobs)
 
+    @overload
     def run(
         self,
         name: str | Job,
         params: Params = None,
         *,
+        dry_run: Literal[False] = False,
+        **options: Unpack[RunOptions],
+    ) -> Run: ...
+    @overload
+    def run(
+        self,
+        name: str | Job,
+        params: Params = None,
+        *,
+        dry_run: Literal[True],
+        **options: Unpack[RunOptions],
+    ) -> "Rehearsal": ...
+    def run(
+        self,
+        name: str | Job,
+        params: Params = None,
+        *,
+        dry_run: bool = False,
         slot: When | None = None,
         rerun: bool = False,
+        limit: int | None = None,
         note: str | None = None,
         threads: int = WORKER_THREADS,
         watch: Callable[[int], None] = lambda run_id: None,
-    ) -> Run:
+    ) -> "Run | Rehearsal":
         """Do a run in this process, and return it when it has ended, failed or not.
 
-        `slot`, `rerun` and `note` are as for `trigger`. `watch` is called with the run's id about
-        ten times a second.
+        `slot`, `rerun`, `limit` and `note` are as for `trigger`. `watch` is called with the run's
+        id about ten times a second. A dry run does a sample of `limit` rows, rolls it back, and
+        returns a report. Its calls outside the database are real.
         """
         job = self.get_job(name)
         request = triggers.Request(
             params=job.dump_params(params),
             slot=slot,
             rerun=rerun,
+            row_limit=limit,
             code=self.deployment.jobs,
             by=actors.current(note),
         )
         self.deployment.check_databases(job)
+        if dry_run:
+            from fanfold.rehearsal.whole import rehearse
+
+            return rehearse(self.deployment, job, request, threads, lambda: watch(0))
 
         def begin(store: Store, job_id: int, node: str) -> int:
             row = registry.require(store, job.name)

@@ -33,8 +33,7 @@ def begin(node: Node, run: OpenRun, source: Source, claim: Claim) -> None:
     """Give the run's first shard its range of stamps. Raises WindowNotClosed until it can."""
     row, tables = claim.row, run.tables
     level = _open(source, tables)
-    key = level.stamp.key
-    column = f"{key.facts.table.name}.{key.reflected.name}"
+    column = _column_of(level)
     looked = tables.stored_head("since", lambda: [codec.dumps(_look(node, run, level, claim))])
     newest, stamped_at = codec.loads(looked)
     with node.store.reading() as connection:
@@ -45,9 +44,7 @@ def begin(node: Node, run: OpenRun, source: Source, claim: Claim) -> None:
     frame_for = _open(source, Tables(run)).frame_for
 
     with settle.settling(node.store, row.job_id, row.run_id) as (change, _):
-        mark = marks.latest(change.connection, row.job_id, column)
-        after = mark and mark["upto"]
-        stamps = StampRange(mark is None, after, newest if _is_later(newest, after) else after)
+        stamps = _stamps(marks.latest(change.connection, row.job_id, column), newest)
         start = encode((Step(frame_for(stamps), ()),))
         progress = claim.progress._replace(cursor=start)
         shards.checkpoint(change.connection, claim, progress)
@@ -65,6 +62,25 @@ def begin(node: Node, run: OpenRun, source: Source, claim: Claim) -> None:
             change, row.job_id, [(span(stamps)[0], sys.float_info.max), *earlier]
         )
     claim.progress = progress
+
+
+def start_now(node: Node, run: OpenRun, source: Source, claim: Claim) -> str | None:
+    """Where a run would start, if it waited for nobody. The job's mark stays where it is."""
+    level = _open(source, run.tables)
+    newest, _ = _look(node, run, level, claim)
+    with node.store.reading() as connection:
+        mark = marks.latest(connection, claim.row.job_id, _column_of(level))
+    return encode((Step(level.frame_for(_stamps(mark, newest)), ()),))
+
+
+def _column_of(level: ChangesLevel) -> str:
+    key = level.stamp.key
+    return f"{key.facts.table.name}.{key.reflected.name}"
+
+
+def _stamps(mark: dict[str, Any] | None, newest: Any) -> StampRange:
+    after = mark and mark["upto"]
+    return StampRange(mark is None, after, newest if _is_later(newest, after) else after)
 
 
 def _open(source: Source, tables: Tables) -> ChangesLevel:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from fanfold.cli import inspection, reconcile, roles, runs, schedules
+from fanfold.cli import inspection, logs, reconcile, roles, runs, schedules
 from fanfold.cli.console import errors, output, plain
 from fanfold.cli.options import AppOption
 from fanfold_shared.model import actors
@@ -16,7 +16,7 @@ from fanfold_shared.model.error_text import in_words
 from fanfold_shared.runtime.loop import is_expected
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for module in (roles, runs, inspection, schedules, reconcile):
+for module in (roles, runs, inspection, logs, schedules, reconcile):
     cli.add_typer(module.commands)
 
 

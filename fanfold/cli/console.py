@@ -80,7 +80,7 @@ class _ConsoleHandler(logging.Handler):
         """Hide Fanfold's warnings about a run, which the bar and the summary already show."""
         is_repeat = record.name.startswith("fanfold") and hasattr(record, "run")
         is_news = bool(record.exc_info) and not hasattr(record, "failed_row")
-        return not is_repeat or is_news or logging.root.isEnabledFor(logging.INFO)
+        return not is_repeat or is_news or logging.root.level <= logging.INFO
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from fanfold import status
-from fanfold.app import App
+from fanfold.app import App, RunOptions
 from fanfold.cli.console import (
     LogFormat,
     LogFormatOption,
@@ -54,6 +54,16 @@ Slot = Annotated[
 ]
 Rerun = Annotated[bool, typer.Option("--rerun", help="Allow a slot that has had its run.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Follow it. Exit with 1 unless it succeeds.")]
+DryRun = Annotated[
+    bool,
+    typer.Option(
+        "--dry-run", help="Do a sample and roll it back. Calls outside the database are real."
+    ),
+]
+RowLimit = Annotated[
+    int | None,
+    typer.Option(min=1, max=2**62, help="Pause after about this many rows, or sample this many."),
+]
 Here = Annotated[bool, typer.Option("--here", help="Do it in this process, whatever workers live.")]
 
 
@@ -64,6 +74,9 @@ def run(
     param: ParamOption = None,
     slot: Slot = None,
     rerun: Rerun = False,
+    dry_run: DryRun = False,
+    limit: RowLimit = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a dry run as JSON.")] = False,
     note: NoteOption = None,
     threads: Threads = WORKER_THREADS,
     log_format: LogFormatOption = LogFormat.text,
@@ -73,13 +86,17 @@ def run(
     configure_logging(log_format, log_level, above_bar=True)
     loaded = load_app(app)
     params = parse_params(param, loaded.get_job(job))
+    asked = RunOptions(slot=slot, rerun=rerun, limit=limit, note=note, threads=threads)
+    if dry_run:
+        from fanfold.cli.rehearsal import rehearse
+
+        rehearse(
+            lambda watch: loaded.run(job, params, dry_run=True, **asked | {"watch": watch}), as_json
+        )
+    if as_json:
+        raise UsageError("--json is for --dry-run. For a run, use `fanfold status RUN --json`.")
     _run_in_process(
-        loaded,
-        app,
-        job,
-        lambda watch: loaded.run(
-            job, params, slot=slot, rerun=rerun, note=note, threads=threads, watch=watch
-        ),
+        loaded, app, job, lambda watch: loaded.run(job, params, **asked | {"watch": watch}), limit
     )
 
 
@@ -120,9 +137,8 @@ def trigger(
         )
     else:
         print_summary(loaded.store, started, app)
-    is_healthy_canary = limit and started.state == "paused" and not started.items_failed
-    if wait and not is_healthy_canary:
-        _exit_for(started)
+    if wait:
+        _exit_for(started, limit)
 
 
 @commands.command()
@@ -227,7 +243,11 @@ def migrate(app: AppOption = None) -> None:
 
 
 def _run_in_process(
-    app: App, path: str | None, job: str, do: Callable[[Callable[[int], None]], Run]
+    app: App,
+    path: str | None,
+    job: str,
+    do: Callable[[Callable[[int], None]], Run],
+    limit: int | None = None,
 ) -> NoReturn:
     """Do a run in this process with a progress bar, and exit. The first signal pauses the run."""
     stop, bar, cure = signals.Stop(), ProgressBar(app.store, job), ""
@@ -254,7 +274,7 @@ def _run_in_process(
         print_summary(app.store, app.get_run(interrupt.args[0]), path)
         sys.exit(INTERRUPTED)
     print_summary(app.store, ended, path)
-    _exit_for(ended)
+    _exit_for(ended, limit)
 
 
 def _show_cursor() -> None:
@@ -297,5 +317,6 @@ def warn_of_missing_roles(store: Store, handed_over: Run) -> None:
         errors.print(plain(f"Warning: {warning}"))
 
 
-def _exit_for(ended: Run) -> NoReturn:
-    sys.exit(0 if ended.state == "succeeded" else 1)
+def _exit_for(ended: Run, limit: int | None = None) -> NoReturn:
+    is_healthy_canary = limit and ended.state == "paused" and not ended.items_failed
+    sys.exit(0 if ended.state == "succeeded" or is_healthy_canary else 1)

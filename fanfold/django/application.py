@@ -13,7 +13,6 @@ from fanfold.django import source as _  # noqa: F401 - from here on Rows takes q
 from fanfold.django.databases import DjangoDatabases, on_driver_connection
 from fanfold.django.lending import Lent
 from fanfold.django.transaction import DjangoTransaction, refuse_saves_on_other_threads
-from fanfold.run import Run
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import require_ordinary
@@ -82,12 +81,16 @@ class DjangoApp(App):
         super().on_alert(wraps(hook)(as_a_request))
         return hook
 
-    def run(self, *arguments: Any, **options: Any) -> Run:
+    def run(self, *arguments: Any, **options: Any) -> Any:
         if any(map(_is_in_transaction, connections.all(initialized_only=True))):
             raise UsageError(
                 "app.run would not see the rows of the open transaction, and could wait for its "
                 "locks for ever. Call it outside atomic(), and in tests use a TransactionTestCase."
             )
+        if options.get("dry_run"):
+            from fanfold.django import rehearsal
+
+            rehearsal.refuse_other_writes()
         return super().run(*arguments, **options)
 
     def trigger(self, *arguments: Any, db: Any = None, **options: Any) -> Any:

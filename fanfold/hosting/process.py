@@ -62,7 +62,7 @@ class Process:
         by_lane[lanes.private("work", self.node.id)] = 1 if queues else threads
         self._worker = Worker(self.node, self._runs, by_lane)
         self._consumers += self._worker.consumers
-        self.loops.append(self._worker.balancer.loop)
+        self.loops += [self._worker.balancer.loop, self.node.logs.loop]
         return self
 
     @property
@@ -107,6 +107,7 @@ class Process:
             consumer.join()
         if self._worker:
             self._worker.close()
+        node.logs.store_now()
         _if_possible(node.leave)
         node.store.transport.flush(timeout=2)
         node.store.transport.close()

@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from fanfold.app import App
 from fanfold.hosting import health
-from fanfold.web import actions, api, auth, history, pages, reconciled
+from fanfold.web import actions, api, auth, history, logs, pages, reconciled, rehearsal
 from fanfold.web.auth import Access, AccessControl, FindUser, is_loopback
 from fanfold.web.rendering import problem
 from fanfold.web.tokens import HOW_TO_SET_A_TOKEN, tokens_of
@@ -60,6 +60,10 @@ def create_app(
         reconciled.router,
         history.router,
         history.pages,
+        logs.router,
+        logs.pages,
+        rehearsal.router,
+        rehearsal.pages,
         api.probes,
         pages.router,
         reconciled.pages,

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from fanfold import status
 from fanfold.app import App
 from fanfold.reconcile import differences
+from fanfold.status import logs
 from fanfold.status.models import RunState
 from fanfold.web import actions, forms
 from fanfold.web.actions import TheApp
@@ -20,6 +21,7 @@ from fanfold_shared.model.settings import faults_of
 
 router = APIRouter(include_in_schema=False)
 _RECENT_RUNS = 10
+_LATEST_LINES = 20
 
 
 @router.get("/")
@@ -95,6 +97,7 @@ def run(request: Request, app: TheApp, run_id: int) -> Response:
         run=found,
         slot=found.scheduled_for.astimezone(ZoneInfo(found.zone)),
         summary=differences.summary(app.store, run_id),
+        logs=logs.lines(app.store, run_id, None, _LATEST_LINES),
         timeline=status.timeline(app.store, run_id),
     )
 

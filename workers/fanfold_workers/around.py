@@ -7,8 +7,9 @@ from fanfold_shared.model import tracing
 from fanfold_shared.model.retry import RetryAfter
 from fanfold_shared.runtime.consumer import about
 from fanfold_shared.runtime.deployment import Wrapper
-from fanfold_shared.runtime.log_fields import logging_with
+from fanfold_shared.runtime.log_fields import kept_in, logging_with
 from fanfold_shared.runtime.run_cache import OpenRun
+from fanfold_shared.runtime.run_logs import Lines
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.failure import Interrupted
 from fanfold_workers.unit_of_work import Conflict, GaveWay
@@ -19,7 +20,18 @@ if TYPE_CHECKING:
 _NOBODYS_FAULT = (Conflict, GaveWay, Interrupted, RetryAfter)
 
 
-def observed(run: OpenRun, claim: Claim, attempt: Callable[[], "Outcome"]) -> "Outcome":
+def observed(
+    run: OpenRun, claim: Claim, lines: Lines, attempt: Callable[[], "Outcome"]
+) -> "Outcome":
+    with kept_in(lines):
+        outcome = _traced(run, claim, attempt)
+    lines.end(None)  # if no handler was called
+    if outcome.is_last or outcome.failure or outcome.progress.cursor == claim.upto:
+        lines.keeper.store_now()
+    return outcome
+
+
+def _traced(run: OpenRun, claim: Claim, attempt: Callable[[], "Outcome"]) -> "Outcome":
     fields = about(claim)
     with logging_with(fields):
         if not tracing.is_set_up():

@@ -19,6 +19,7 @@ from fanfold_shared.model.errors import ClaimLost, OtherShape, UsageError
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun
 from fanfold_shared.runtime.run_context import ONE_CALL
+from fanfold_shared.runtime.run_logs import Lines
 from fanfold_shared.sources import Page, Walk
 from fanfold_shared.store.work import control, receipts, shards
 from fanfold_shared.store.work.shards import Claim, Progress
@@ -100,6 +101,7 @@ class Attempt:
         self._assignment = assignment
         self._store = assignment.node.store
         self._claim = replace(claim)
+        self._lines = Lines(assignment.node.logs, claim.row, "open")
         self._receipt = receipt
         self._db = assignment.writes_to
         self._may_have_committed = self._saw_stopping = False
@@ -116,7 +118,7 @@ class Attempt:
     # On the handler's thread.
 
     def run(self) -> Outcome:
-        return around.observed(self._assignment.run, self._claim, self._run)
+        return around.observed(self._assignment.run, self._claim, self._lines, self._run)
 
     def _run(self) -> Outcome:
         self._thread = threading.get_ident()
@@ -290,6 +292,7 @@ class Attempt:
         self._may_have_committed = True
         transaction.commit()
         claim.progress = progress
+        self._lines.end("committed")
 
     def _failed(self, error: BaseException) -> Outcome:
         error = self._gave_way or error
@@ -298,6 +301,8 @@ class Attempt:
             fault = "unreachable"
         how_far = self.stage, self.units, self.busy_for(), self._may_have_committed, self.is_shared
         failure = Failure(error, fault, *how_far)
+        is_in_doubt = self._may_have_committed and fault != "refusal"
+        self._lines.end("unknown" if is_in_doubt else "rolled_back", error)
         return Outcome(self._claim.progress, self._receipt, failure=failure)
 
     def _databases_in_use(self) -> set[Database]:

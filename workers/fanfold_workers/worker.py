@@ -10,8 +10,10 @@ from weakref import WeakKeyDictionary
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import Postponed, UsageError
 from fanfold_shared.runtime.consumer import Consumer
+from fanfold_shared.runtime.log_fields import kept_in
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
+from fanfold_shared.runtime.run_logs import Lines
 from fanfold_shared.sources.calls import NeedsCalls
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.balancer import Balancer
@@ -83,6 +85,13 @@ class Worker:
         return CallLoop(self._node, run, estimates, self._pacer, claim, self._calls, window)
 
     def _work(self, claim: Claim) -> Claim | None:
+        try:
+            with kept_in(Lines(self._node.logs, claim.row, None)):  # calls of `.map` inherit it
+                return self._do(claim)
+        finally:
+            self._node.logs.store_now()
+
+    def _do(self, claim: Claim) -> Claim | None:
         loop = self._loop_for(claim)
         self.balancer.admit(loop)
         try:

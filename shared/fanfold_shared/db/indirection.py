@@ -22,7 +22,13 @@ UNION ALL SELECT 'function', proname, prosrc
 UNION ALL SELECT 'view', proname, prosrc FROM pg_proc
     WHERE proname IN :names AND provolatile = 's' AND pronamespace <> 'pg_catalog'::regnamespace
 """
-_MYSQL = """
+_NO_ROLLBACK = """table_type = 'BASE TABLE'
+    AND engine IN ('MyISAM', 'Aria', 'MEMORY', 'CSV', 'ARCHIVE', 'MRG_MyISAM')"""
+_ALL_WITHOUT_ROLLBACK = f"""
+SELECT lower(table_name) FROM information_schema.tables
+WHERE table_schema NOT IN ('mysql', 'sys', 'performance_schema') AND {_NO_ROLLBACK}
+"""
+_MYSQL = f"""
 SELECT 'view', table_name, view_definition FROM information_schema.views
     WHERE table_schema = DATABASE() AND table_name IN :names
 UNION ALL SELECT 'trigger', event_object_table, action_statement FROM information_schema.triggers
@@ -33,8 +39,7 @@ UNION ALL SELECT 'cascade', referenced_table_name, CONCAT('DELETE FROM `', table
 UNION ALL SELECT 'function', routine_name, routine_definition FROM information_schema.routines
     WHERE routine_schema = DATABASE() AND routine_name IN :names
 UNION ALL SELECT 'no_rollback', table_name, engine FROM information_schema.tables
-    WHERE table_schema = DATABASE() AND table_name IN :names AND table_type = 'BASE TABLE'
-    AND engine IN ('MyISAM', 'Aria', 'MEMORY', 'CSV', 'ARCHIVE', 'MRG_MyISAM')
+    WHERE table_schema = DATABASE() AND table_name IN :names AND {_NO_ROLLBACK}
 """
 _SQLITE = """
 SELECT type, tbl_name, sql FROM sqlite_master
@@ -52,3 +57,10 @@ def look_up(connection: Connection, names: Collection[str]) -> list[Indirection]
     sql = {"postgresql": _POSTGRES, "sqlite": _SQLITE}.get(connection.dialect.name, _MYSQL)
     query = text(sql).bindparams(bindparam("names", list(names), expanding=True))
     return [Indirection(kind, name.lower(), body) for kind, name, body in connection.execute(query)]
+
+
+def tables_without_rollback(connection: Connection) -> frozenset[str]:
+    """In every schema that this user sees. Only MySQL has such tables."""
+    if connection.dialect.name in ("postgresql", "sqlite"):
+        return frozenset()
+    return frozenset(connection.scalars(text(_ALL_WITHOUT_ROLLBACK)))

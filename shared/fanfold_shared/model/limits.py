@@ -7,6 +7,8 @@ ERROR_CHARACTERS = 16_000
 LABEL_CHARACTERS = 1_000
 FAILED_ROWS = 10_000
 BATCH_ROWS = 10_000
+LOG_CHARACTERS = 8_000
+LOG_CHARACTERS_A_LINE = 200  # a longer message counts for several of a run's lines
 
 
 def storable(text: str, limit: int) -> str:

@@ -23,6 +23,8 @@ class Settings(BaseSettings):
     # A run that has not moved for this long raises an alert.
     stall_seconds: float = Field(600, gt=0)
     retention_days: float = Field(30, gt=0)
+    # How many lines of each kind a run keeps of what its code logs. 0 keeps none.
+    log_lines: int = Field(10_000, ge=0, le=1_000_000)
     web_token: str | None = Field(None, repr=False)
     # Each is NAME:TOKEN, with spaces between.
     web_tokens: str | None = Field(None, repr=False)

@@ -17,6 +17,7 @@ from fanfold_shared.db import sessions
 from fanfold_shared.model.jobs import Job
 from fanfold_shared.runtime.deployment import Deployment
 from fanfold_shared.runtime.loop import Loop
+from fanfold_shared.runtime.run_logs import LogKeeper
 from fanfold_shared.store import leases, live_code, registry
 from fanfold_shared.store.core import NODES, Store
 
@@ -39,6 +40,7 @@ class Node:
         self.activity: Callable[[], list[dict[str, Any]]] = list
         self.joined = threading.Event()
         self.stopping = threading.Event()
+        self.logs = LogKeeper(deployment, store)
         self.lease = Loop("lease", self._renew)
         self._steady_since = self._renewed_at = float("-inf")
         self._connection: Connection | None = None

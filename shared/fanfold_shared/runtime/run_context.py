@@ -26,6 +26,7 @@ class RunFacts(NamedTuple):
     params: Any
     check_window: Callable[[], None] = lambda: None  # raises if user code may not read it yet
     follows_stamps: bool = False  # its source has since=
+    dry_run: bool = False
 
 
 class RunContext(Generic[Params]):
@@ -33,6 +34,7 @@ class RunContext(Generic[Params]):
 
     def __init__(self, facts: RunFacts, connect: Callable[[], Connection]) -> None:
         self.job, self.run_id, self.scheduled_for = facts.job, facts.run_id, facts.scheduled_for
+        self.dry_run = facts.dry_run
         self._facts = facts
         self._connect = connect
 

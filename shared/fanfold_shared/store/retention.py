@@ -19,13 +19,23 @@ from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.reports.runs import newest_in_state
-from fanfold_shared.store.schema import alerts, chunks, events, jobs, marks, receipts, runs, shards
+from fanfold_shared.store.schema import (
+    alerts,
+    chunks,
+    events,
+    jobs,
+    logs,
+    marks,
+    receipts,
+    runs,
+    shards,
+)
 from fanfold_shared.store.work import settle
 
 RUNS_PER_BATCH = 100
 ROWS_PER_BATCH = 1_000
 _CHUNKS_PER_BATCH = 100
-_STORED_VALUES = (chunks, reconciling.copies)
+_STORED_VALUES = (chunks, logs, reconciling.copies)
 _FAR_APART = timedelta(hours=1)
 
 

@@ -249,6 +249,21 @@ chunks = Table(
     **TABLE_OPTIONS,
 )
 
+# What a run's code has logged. store/logs.py explains the numbering.
+logs = Table(
+    "fanfold_logs",
+    metadata,
+    Column("run_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("first", BigInteger, primary_key=True, autoincrement=False),  # its first line's number
+    Column("lines", Integer, nullable=False),
+    Column("content", LongText, nullable=False),
+    Column("outcome", String(16)),  # of their batches
+    Column("shard_id", BigInteger, nullable=False),  # with the epoch, who holds an open batch
+    Column("epoch", BigInteger, nullable=False),
+    Column("used", JSON, nullable=False),  # of the run's bounds, up to and with these lines
+    **_WITHOUT_ID,
+)
+
 # Where each run of a job with since= ends. The newest is where the job's next run starts.
 marks = Table(
     "fanfold_marks",

@@ -183,6 +183,30 @@ def without_partial_lock(statement: Statement, sql: str) -> str | None:
     return sql[: found.start()] if found and len(statement.sources) > 1 else None
 
 
+def outermost_write(sql: str, dialect: str) -> tuple[str, list[str]] | None:
+    """The verb whose rows the driver counts, and the parts of its table's name.
+
+    An INSERT that may update is an "upsert".
+    """
+    outer = [token for token in _tokens(sql, dialect) if not token.depth]
+    words = [token.text for token in outer]
+    verbs = ("select", "insert", "update", "delete", "replace", "merge")
+    start = next((place for place, word in enumerate(words) if word in verbs), None)
+    if start is None or words[0] not in (*verbs, "with") or (verb := words[start]) == "select":
+        return None
+    names: list[str] = []
+    for token, after in pairwise([*outer[start + 1 :], outer[start]]):
+        if token.text not in (*_MODIFIERS, "from", "abort", "fail", "rollback"):
+            is_folded = dialect == "postgresql" and not token.text.startswith('"')
+            names.append(token.text if is_folded else token.spelling)
+            if after.text != ".":
+                break
+    is_upsert = verb == "insert" and (
+        "update" in words or words[start + 2 : start + 3] == ["replace"]
+    )
+    return ("upsert" if is_upsert else verb, names) if names else None
+
+
 def truncated(sql: str) -> str | None:
     """The tables of a TRUNCATE, as they are written."""
     found = _TRUNCATE.match(sql)

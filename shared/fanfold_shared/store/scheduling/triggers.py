@@ -86,7 +86,7 @@ def place(store: Store, job: JobRow, request: Request) -> Placed:
     if request.key is None and request.by.request:  # a backfill is one request for many slots
         slot = f" {request.slot}" if request.slot else ""
         request = replace(request, key=f"{REQUEST_KEY}{request.by.request}{slot}")
-    values = _values(store, job, request)
+    values = values_for(store, job, request)
     with store.change() as change:
         # A slot is the ticker's business too. A key is not, and its insert may have to wait for a
         # caller's open transaction, which must not happen with the job locked.
@@ -110,7 +110,7 @@ def place(store: Store, job: JobRow, request: Request) -> Placed:
 
 def trigger_within(store: Store, connection: Connection, job: JobRow, request: Request) -> Placed:
     """Add the run in a caller's transaction, and lock nothing. The sweeper finds it afterwards."""
-    values = _values(store, job, request)
+    values = values_for(store, job, request)
     if request.slot is not None and job.next_slot and values["scheduled_for"] >= job.next_slot:
         raise UsageError(
             "With db=, slot= must be one that has passed: an open transaction that holds a coming "
@@ -140,7 +140,7 @@ def check_database(store: Store, connection: Connection) -> None:
         )
 
 
-def _values(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
+def values_for(store: Store, job: JobRow, request: Request) -> dict[str, Any]:
     zone = job_schedule.zone_of(job)
     start_at = job.now
     if isinstance(request.at, timedelta):
