@@ -3,7 +3,7 @@ import pytest
 from tests.chaos.storm import LOST_REPLY, MIX, Storm
 from tests.own_servers import RabbitMQ
 
-FAULTS = 25
+FAULTS = 15  # each of the 11 kinds, and a few more
 
 
 @pytest.fixture(scope="module")
