@@ -1,7 +1,8 @@
 """How fast the pages, the API and `fanfold status` answer after a year, and what watching costs.
 
-PostgreSQL holds a million finished shards, 10,000 jobs, and two runs of 100,000 shards: one that
-has ended and one that is half done. Every answer is timed with nothing reused from an earlier one.
+PostgreSQL holds a million finished shards, 10,000 jobs, a year of an hourly job's runs, six hours
+of one that fires every second, and two runs of 100,000 shards: one that has ended and one that is
+half done. Every answer is timed with nothing reused from an earlier one.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime, timedelta
 
 import httpx
 import sqlalchemy as sa
@@ -37,8 +39,13 @@ def load(app, shrink):
     for number in range(10_000 // shrink):
         app.job(name=f"job-{number:05}", schedule=Cron("0 2 * * *"))(lambda ctx: None)
     app.job(name="big", over=Range(0, 1))(lambda batch, ctx: None)
+    for name, cron in (("hourly", "0 * * * *"), ("secondly", "* * * * * *")):
+        app.job(name=name, schedule=Cron(cron))(lambda ctx: None)
     history.register(app)
     now = time.time()
+    for name, apart, count in (("hourly", 3600, 8_760), ("secondly", 1, history.DAY // 4)):
+        last = int(now - now % apart)
+        history.add_runs(app, name, range(last - count // shrink * apart, last, apart))
     for number in range(100 // shrink):
         days = [now - day * history.DAY for day in range(100, 0, -1)]
         history.add_shards(app, history.add_runs(app, f"job-{number:05}", days), 100)
@@ -68,11 +75,16 @@ def median_seconds(action):
 
 
 def time_answers(app, environment, ended, live, root):
+    month_ago = (datetime.now(UTC) - timedelta(days=30)).date()
     lists = [
         "/jobs",
         "/jobs?search=99",
         "/jobs/job-00000",
+        "/jobs/hourly",
+        "/jobs/secondly",
         "/runs",
+        f"/runs?job=hourly&from={month_ago}&to={month_ago}",
+        f"/runs?from={month_ago}&to={month_ago}",
         "/runs?state=succeeded",
         "/workers",
     ]
@@ -84,7 +96,8 @@ def time_answers(app, environment, ended, live, root):
         f"/runs/{ended}/tree",
         *(f"/runs/{run}/timeline" for run in (ended, live)),
     ]
-    paths = ["/", *shared, *(f"/api{path}" for path in shared + only_api), "/metrics"]
+    only_pages = ["/", f"/jobs/hourly/backfill?from={month_ago}&to={month_ago + timedelta(15)}"]
+    paths = [*only_pages, *shared, *(f"/api{path}" for path in shared + only_api), "/metrics"]
     print(f"Run {ended} has ended, and run {live} is half done. The aim is 200 ms.")
     port = free_port()
     # In this process, so that `clear_cache` reaches it.
@@ -170,7 +183,9 @@ def time_watching(url, environment, shrink):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a twentieth of the size")
-    shrink = 20 if parser.parse_args().quick else 1
+    parser.add_argument("--answers", action="store_true", help="leave out what watching costs")
+    arguments = parser.parse_args()
+    shrink = 20 if arguments.quick else 1
     rig.find_server("postgres")
     for name in [name for name in os.environ if name.startswith("FANFOLD_")]:
         if not name.startswith("FANFOLD_TEST_"):
@@ -181,7 +196,8 @@ def main():
         runs = load(app, shrink)
         print(f"{history.count(app.engine(), 'shards'):,} shards in all.")
         time_answers(app, environment, *runs)
-        time_watching(url, environment, shrink)
+        if not arguments.answers:
+            time_watching(url, environment, shrink)
 
 
 if __name__ == "__main__":

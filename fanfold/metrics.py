@@ -124,7 +124,8 @@ def _add_jobs(gauges: _Gauges, fleet: FleetState) -> None:
             gauges.add("last_failure_timestamp_seconds", run.ended_at, name)
         elif run.state == "succeeded":
             gauges.add("last_success_timestamp_seconds", run.ended_at, name)
-            gauges.add("last_success_duration_seconds", run.ended_at - run.started_at, name)
+            seconds = run.ended_at - run.started_at - run.idle_seconds
+            gauges.add("last_success_duration_seconds", seconds, name)
             gauges.raise_to("last_success_lateness_seconds", run.started_at - run.start_at, name)
             figures = reconciled.get(newest_success[run.job_id])
             gauges.add("last_success_rows", rows_of(figures) if figures else run.done, name)

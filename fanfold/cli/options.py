@@ -1,7 +1,6 @@
 """The options that commands share, and how `--app` and `--param` are read."""
 
 import importlib
-import json
 import os
 import sys
 import traceback
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from fanfold.app import App
+from fanfold_shared.model import typed_json
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.model.jobs import Job
@@ -75,7 +75,7 @@ def _is_users(filename: str) -> bool:
     return filename.startswith(os.getcwd()) and "site-packages" not in filename
 
 
-def parse_params(pairs: list[str] | None, job: Job | None) -> dict[str, Any]:
+def parse_params(pairs: list[str] | None, job: Job | None) -> Any:
     """Read `--param name=value` pairs. Most stay text, which the job's params model converts."""
     model = job.options.params if job else None
     textual = {
@@ -95,7 +95,7 @@ def parse_params(pairs: list[str] | None, job: Job | None) -> dict[str, Any]:
             raise UsageError(f"--param {name} is given twice. Give a list as JSON: {name}=[1,2].")
         is_json = name not in textual and (text.startswith(("[", "{")) or text == "null")
         try:
-            params[name] = json.loads(text) if is_json else text
+            params[name] = typed_json.loads(text, has_model=bool(model)) if is_json else text
         except (ValueError, RecursionError) as error:
             raise UsageError(f"--param {name} is not valid JSON: {error}.") from None
-    return params
+    return job.read_params(params, strict=False) if job and params else params

@@ -13,6 +13,7 @@ from fanfold import status
 from fanfold.cli.console import errors, output, plain
 from fanfold.run import Run
 from fanfold_shared.model.error_text import without_passwords
+from fanfold_shared.model.run_clock import seconds_run
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
 
@@ -91,7 +92,8 @@ def print_summary(store: Store, run: Run, app: str | None) -> None:
     """Print the run's outcome and what to do next. `app` is the --app to show in commands."""
     row = control.find(store, run.id)
     state = run.state if row.ended_at else f"is {run.state}"
-    took = f" in {row.ended_at - row.started_at:.1f} s" if row.ended_at and row.started_at else ""
+    seconds = seconds_run(row, row.ended_at) if row.ended_at else None
+    took = "" if seconds is None else f" in {seconds:.1f} s"
     failed = f", {run.items_failed:,} failed" if run.items_failed else ""
     lines = [f"Run {run.id} of {run.job} {state}{took}: {run.items_done:,} done{failed}."]
     lines += [f"  {name}: {value:,}" for name, value in sorted(run.counters.items())]

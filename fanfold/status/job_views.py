@@ -12,10 +12,17 @@ from fanfold_shared import schedules
 from fanfold_shared.model import limits
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.jobs import Job
+from fanfold_shared.model.run_clock import seconds_run
 from fanfold_shared.schedules import Cron
 from fanfold_shared.store import reconciling, registry
 from fanfold_shared.store.core import Store
-from fanfold_shared.store.reports.jobs import JobWithSuccess, by_name, histories, with_ids
+from fanfold_shared.store.reports.jobs import (
+    JobWithSuccess,
+    by_name,
+    histories,
+    slots_used_after,
+    with_ids,
+)
 from fanfold_shared.store.scheduling import job_schedule, upstream
 
 _HISTORY = 20
@@ -42,7 +49,8 @@ def _summaries(
     connection: Connection, rows: Sequence[JobWithSuccess], most: int
 ) -> list[JobSummary]:
     past: defaultdict[int, list[PastRun]] = defaultdict(list)
-    found = list(histories(connection, [row.id for row in rows], most))
+    ids = [row.id for row in rows]
+    found = histories(connection, ids, most)
     reconciled = reconciling.figures_of(
         connection, [it.id for it in found if it.state == "succeeded"]
     )
@@ -53,13 +61,17 @@ def _summaries(
                 state=run.state,
                 scheduled_for=run.scheduled_for,
                 ended_at=to_datetime(run.ended_at),
-                seconds=run.ended_at - run.started_at if run.ended_at and run.started_at else None,
+                seconds=seconds_run(run, run.ended_at) if run.ended_at else None,
                 verdict=reconciling.verdict_of(reconciled[run.id])
                 if run.id in reconciled
                 else None,
             )
         )
-    return [_with_awaited(connection, row, _summary(row, past[row.id])) for row in rows]
+    used: defaultdict[int, set[datetime]] = defaultdict(set)
+    for job_id, slot in slots_used_after(connection, ids, to_datetime(rows[0].now)) if rows else ():
+        used[job_id].add(slot)
+    summaries = ((row, _summary(row, past[row.id], used[row.id])) for row in rows)
+    return [_with_awaited(connection, row, summary) for row, summary in summaries]
 
 
 def _with_awaited(connection: Connection, row: JobWithSuccess, summary: JobSummary) -> JobSummary:
@@ -71,8 +83,9 @@ def _with_awaited(connection: Connection, row: JobWithSuccess, summary: JobSumma
     return summary.model_copy(update={"schedule": words})
 
 
-def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:
-    coming = job_schedule.next_firings(row, row.now, 1)
+def _summary(row: JobWithSuccess, history: list[PastRun], used: set[datetime]) -> JobSummary:
+    firings = job_schedule.next_firings(row, row.now, len(used) + 1)
+    coming = (slot.astimezone(UTC) for slot in firings)
     problem = row.problem or ("No live process has its code." if row.absent_since else None)
     return JobSummary(
         name=row.name,
@@ -81,7 +94,7 @@ def _summary(row: JobWithSuccess, history: list[PastRun]) -> JobSummary:
         is_paused=job_schedule.why_paused(row) is not None,
         why_paused=job_schedule.why_paused(row),
         problem=problem,
-        next_at=coming[0].astimezone(UTC) if coming else None,
+        next_at=next((slot for slot in coming if slot not in used), None),
         last_success_at=to_datetime(row.succeeded_at),
         history=sorted(history, key=lambda run: run.id, reverse=True),
     )
@@ -102,5 +115,6 @@ def _described(settings: JobSettings) -> dict[str, Any]:
     return {
         **{name: getattr(settings, name) for name in ("queue", "concurrency", "rate", "max_runs")},
         "schedule": settings.schedule and schedules.in_words(settings.schedule),
+        "zone": str(schedules.zone_of(settings.schedule or {})),
         "is_plain": settings.plain,
     }

@@ -29,6 +29,10 @@ class Page(BaseModel, Generic[Item]):
     next: int | str | None = None  # pass it as `after` for the next page
 
 
+class TwoWayPage(Page[Item], Generic[Item]):
+    previous: int | None = None  # pass it as `before` for the page before
+
+
 class Reason(BaseModel):
     """Why something is not moving, and what to do about it."""
 
@@ -86,18 +90,20 @@ class RunSummary(BaseModel):
     key: Text | None
     queue: str
     scheduled_for: datetime
+    zone: str  # of its schedule
     slots: int  # how many slots it covers: one skipped run may record many
+    made_up: int  # how many of those skipped have been run since, with success
     reason: Text | None  # why it was skipped or replaced, or has not been released
     created_at: datetime
     start_at: datetime
     started_at: datetime | None
     ended_at: datetime | None
-    seconds: float | None  # from its start to its end, or to now
+    seconds: float | None  # how long it has run, without pauses and the waits for a retry
     items_done: int
     items_failed: int
     items_left: int  # an estimate
     is_planning: bool  # so `items_left` may still grow
-    progress: float | None  # 0 to 1, if anything is known of its size
+    progress: float | None  # the share of its rows that are done; 1 only once it has succeeded
     counters: dict[str, int | Decimal]
     verdict: Verdict | None = None  # of a reconciliation that has succeeded
     error: Text | None
@@ -156,14 +162,14 @@ class Calls(BaseModel):
 
 class RunDetail(RunSummary):
     params: Annotated[dict[str, Any], AfterValidator(without_passwords)]
-    zone: str
+    first_slot: datetime | None  # of those that a skipped run records
     window_start: datetime
     window_end: datetime
     concurrency: int | None  # the run's own limit, or else its job's
     rate_limit: float | None
     row_limit: int | None
     is_pruned: bool  # retention has taken its shards, so it cannot be retried
-    rate: float | None  # rows a second: lately, or overall once it has ended
+    rate: float | None  # rows a second: in the last half minute, or overall once it has ended
     seconds_left: float | None
     calls: Calls | None
     levels: list[Level]
@@ -193,6 +199,7 @@ class Shard(BaseModel):
     started_at: datetime | None
     seconds: float | None
     error: Text | None
+    is_failing: bool  # or else `error` only says what it waits for
 
 
 class Span(BaseModel):
@@ -227,6 +234,21 @@ class Timeline(BaseModel):
     utilization: float | None  # the share of the threads' time that was spent on this run
 
 
+class PaceStep(BaseModel):
+    start: float  # seconds on the run's own clock, which stops for pauses
+    end: float
+    rate: float  # rows a second
+    threads: float  # busy with its rows, on average
+    rate_limit: float | None
+    concurrency: int | None
+    idle_seconds: float  # how long the clock had stood still, if it went on in this step
+
+
+class Pace(BaseModel):
+    seconds: float
+    steps: list[PaceStep]
+
+
 class PastRun(BaseModel):
     id: int
     state: RunState
@@ -236,10 +258,46 @@ class PastRun(BaseModel):
     verdict: Verdict | None = None
 
 
+CalendarUnit = Literal["decade", "year", "month", "week", "day", "hour", "minute", "second"]
+SlotState = Literal[
+    "done",
+    "failed",
+    "cancelled",
+    "waiting",
+    "running",
+    "paused",
+    "skipped",
+    "missed",  # overdue, as no ticker leads
+    "covered",  # another slot's run has its work
+    "coming",
+    "unrun",  # past, with no run and no record
+]
+
+
+class Slot(BaseModel):
+    at: datetime
+    state: SlotState
+    why: Text
+    run_id: int | None
+
+
+class Calendar(BaseModel):
+    zone: str
+    unit: CalendarUnit  # the time from `start` to `end`
+    start: datetime
+    end: datetime
+    slots: list[Slot]
+    is_cut: bool  # even a second has more slots than a page holds
+    is_timetable: bool  # its slots can be listed, and so backfilled
+    earlier: datetime | None  # pass one of these as `at` for another page
+    later: datetime | None
+
+
 class JobSummary(BaseModel):
     name: str
     queue: str
     schedule: Text | None  # in words
+    zone: str
     is_overridden: bool = False  # an operator's schedule outranks the code's
     is_paused: bool = False
     why_paused: str | None = None  # such as "by ada"

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import cached_property
+from itertools import takewhile
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,15 +16,16 @@ from fanfold_shared.model.call_figures import CallFigures
 from fanfold_shared.model.job_settings import JobSettings
 from fanfold_shared.model.pace import Pace
 from fanfold_shared.model.rows import RunRow, RunWithSettings
+from fanfold_shared.model.run_clock import Point, recent_rate, seconds_run
 from fanfold_shared.model.states import OPEN
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.reports import fleet as fleet_reports
 from fanfold_shared.store.reports import shards
 from fanfold_shared.store.scheduling.triggers import REQUEST_KEY
-from fanfold_shared.store.work import settle, totals
+from fanfold_shared.store.work import readings, settle, totals
 
-RECENT_SECONDS = 15.0
 _SAMPLE = 200
+_NEARLY_ALL = 0.999  # with every row done, `on_success` may still fail
 _SHARDS_PER_SECOND = 10_000  # an answer that read this many shards is cached for a second
 _FEW_SHARDS = 2_000  # an answer that read no more is not cached
 _CACHE_SIZE = 256
@@ -38,14 +40,6 @@ class ShardCounts(NamedTuple):
 
     totals: totals.Totals
     groups: list[shards.UnfinishedShards]
-
-
-class _ShardTiming(NamedTuple):
-    """A shard's time from its claim to its last checkpoint."""
-
-    done: int
-    started_at: float
-    progressed_at: float
 
 
 class Progress:
@@ -113,45 +107,36 @@ class Progress:
         groups = self.counts.groups
         return sum(int(group.rows_left) for group in groups if group.state != "failed")
 
-    @cached_property
-    def _sample(self) -> tuple[list[_ShardTiming], float]:
-        """The running and latest finished shards, and the time since which none is left out."""
-        sample: list[shards.Pace] = [*self.running]
-        since = self.run.started_at or 0.0
-        for state in ("closed", "done"):
-            latest = shards.latest(self.fleet.connection, self.run.id, state, _SAMPLE)
-            sample += latest
-            if len(latest) == _SAMPLE:
-                since = max(since, min(shard.progressed_at or self.fleet.now for shard in latest))
-        stints = [
-            _ShardTiming(shard.done, shard.started_at, shard.progressed_at or 0)
-            for shard in sample
-            if shard.kind == "work" and shard.done
-        ]
-        return [each for each in stints if each.progressed_at > each.started_at], since
+    @property
+    def seconds(self) -> float | None:
+        return seconds_run(self.run, self.fleet.now)
 
     @cached_property
     def rate(self) -> float | None:
         """Rows a second: lately while it runs, and overall once it has ended."""
-        run, now = self.run, self.fleet.now
-        if run.started_at is None or self.settings.plain:
+        run, seconds = self.run, self.seconds
+        if seconds is None or self.settings.plain:
             return None
         if run.ended_at:
-            return float(self.counts.totals.done / max(run.ended_at - run.started_at, 0.001))
+            return self.counts.totals.done / max(seconds, 0.001)
         if run.state != "running":
             return None
-        sample, complete_since = self._sample
-        # Average over at least three rows' time, or the rate of a job with slow rows would drop to
-        # zero between checkpoints.
-        since = max(complete_since, now - max(RECENT_SECONDS, 3 * (self.row_seconds or 0)))
-        rows = sum(
-            shard.done
-            * (shard.progressed_at - max(shard.started_at, since))
-            / (shard.progressed_at - shard.started_at)
-            for shard in sample
-            if shard.progressed_at > since
-        )
-        return float(rows / max(now - since, 0.001))
+        # What it did before a pause, or under other limits, says nothing of its pace now.
+        terms = readings.Terms.of(self.settings, run)
+        taken = readings.of_run(self.fleet.connection, run.id, readings.LATEST)
+        current = list(takewhile(lambda reading: reading.terms == terms, reversed(taken)))
+        points = [Point(reading.seconds, reading.done) for reading in reversed(current)]
+        if len(current) == len(taken) <= 2 and not run.idle_seconds:
+            points.insert(0, Point(0, 0))
+        return recent_rate(self.up_to_now(points), seconds) if points else None
+
+    def up_to_now(self, points: list[Point]) -> list[Point]:
+        """With the last commit, if it came after them."""
+        run, sums, last = self.run, self.counts.totals, points[-1]
+        if sums.done <= last.done:
+            return points
+        seconds = seconds_run(run, sums.committed_at or self.fleet.now) or 0
+        return [*points, Point(max(seconds, last.seconds), sums.done)]
 
     @cached_property
     def row_seconds(self) -> float | None:
@@ -160,9 +145,17 @@ class Progress:
         reports = (self.fleet.report_on(shard).get("row_seconds") for shard in self.running)
         if reported := [seconds for seconds in reports if seconds]:
             return fmean(reported)
-        sample, _ = self._sample
-        rows = sum(shard.done for shard in sample)
-        return sum(each.progressed_at - each.started_at for each in sample) / rows if rows else None
+        sample: list[shards.Pace] = [*self.running]
+        for state in ("closed", "done"):
+            sample += shards.latest(self.fleet.connection, self.run.id, state, _SAMPLE)
+        timed = [
+            (shard.done, shard.progressed_at - shard.started_at)
+            for shard in sample
+            if shard.kind == "work" and shard.done and shard.progressed_at
+            if shard.progressed_at > shard.started_at
+        ]
+        rows = sum(done for done, _ in timed)
+        return sum(seconds for _, seconds in timed) / rows if rows else None
 
     @property
     def seconds_left(self) -> float | None:
@@ -172,8 +165,8 @@ class Progress:
     def summary(self) -> dict[str, Any]:
         """The fields of a `RunSummary`."""
         run, sums = self.run, self.counts.totals
-        past = sums.done + sums.failed
-        progress = past / (past + self.left) if past + self.left else None
+        rows = sums.done + sums.failed + self.left
+        progress = min(sums.done / rows, _NEARLY_ALL) if rows else None
         error = run.error
         if run.state == "failed" and not error:
             error = settle.last_error(self.fleet.connection, run.id)
@@ -185,7 +178,9 @@ class Progress:
             "key": None if (run.key or "").startswith(REQUEST_KEY) else run.key,
             "triggered_by": run.triggered_by,
             "note": run.note,
-            "seconds": run.started_at and max((run.ended_at or self.fleet.now) - run.started_at, 0),
+            "zone": run.zone,
+            "made_up": run.made_up or 0,
+            "seconds": self.seconds,
             "items_done": sums.done,
             "items_failed": sums.failed,
             "items_left": self.left,

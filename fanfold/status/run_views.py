@@ -2,6 +2,8 @@
 
 import json
 from collections import Counter, defaultdict
+from datetime import UTC
+from functools import partial
 from typing import get_args
 
 from fanfold.status import reasons, stories
@@ -19,6 +21,7 @@ from fanfold.status.models import (
     Span,
     Timeline,
     Track,
+    TwoWayPage,
     check_id,
     paged,
     rows_to_read,
@@ -27,11 +30,13 @@ from fanfold.status.models import (
 from fanfold.status.progress import Progress, cached
 from fanfold_shared.model.errors import unknown
 from fanfold_shared.model.rows import RunRow, ShardRow
+from fanfold_shared.schedules.slots import When, end_of, read_when, start_of
 from fanfold_shared.sources.positions import describe
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.reports import shards
-from fanfold_shared.store.reports.runs import newest
+from fanfold_shared.store.reports.runs import Filter, ids_from, with_ids
+from fanfold_shared.store.scheduling import job_schedule
 
 _SLOWEST = 8
 _FIRST_FAILED = 5
@@ -47,18 +52,38 @@ def runs(
     state: str | None = None,
     after: int | None = None,
     limit: int = PAGE,
-) -> Page[RunSummary]:
-    """Newest first."""
+    *,
+    before: int | None = None,
+    first: When | None = None,
+    last: When | None = None,
+) -> TwoWayPage[RunSummary]:
+    """Newest first. `first` and `last` bound their slots, in the job's zone or else in UTC."""
     check_id(after)
+    check_id(before)
     if state and state not in get_args(RunState):
         raise unknown("state", state, get_args(RunState))
-    job_id = registry.require(store, job).id if job else None
+    row = registry.require(store, job) if job else None
+    zone = job_schedule.zone_of(job_schedule.head_of(store, row)) if row else UTC
+    wanted = Filter(
+        job_id=row.id if row else None,
+        state=state or None,
+        start=start_of(read_when(first, zone, "From"), zone) if first else None,
+        end=end_of(read_when(last, zone, "To"), zone) if last else None,
+    )
     with read_fleet(store) as fleet:
-        rows = newest(
-            fleet.connection, store.namespace, job_id, state or None, after, rows_to_read(limit)
+        find = partial(ids_from, fleet.connection, store.namespace, wanted)
+        most = rows_to_read(limit)
+        # Going back to the start gives a whole first page.
+        newer = find(before, most, False) if before is not None else []
+        if len(newer) == most:
+            after = newer[-1]
+        ids = find(after, most, True)
+        rows = with_ids(fleet.connection, ids[:limit])
+        return TwoWayPage(
+            items=[RunSummary(**Progress(fleet, row).summary()) for row in rows],
+            next=ids[limit - 1] if len(ids) == most else None,
+            previous=max(after - 1, 0) if after is not None else None,
         )
-        items = [RunSummary(**Progress(fleet, row).summary()) for row in rows[:limit]]
-    return paged(rows, limit, items)
 
 
 def run(store: Store, run_id: int) -> RunDetail:
@@ -69,7 +94,7 @@ def run(store: Store, run_id: int) -> RunDetail:
         return RunDetail(
             **progress.summary(),
             params=json.loads(row.params),
-            zone=row.zone,
+            first_slot=row.first_slot,
             window_start=row.window_start,
             window_end=row.window_end,
             concurrency=progress.concurrency,
@@ -166,6 +191,7 @@ def _shard(row: ShardRow, children: int, now: float) -> Shard:
         started_at=to_datetime(row.started_at),
         seconds=max(until - row.started_at, 0) if until and row.started_at else None,
         error=row.error and row.error.partition("\n\n")[0],
+        is_failing=row.state == "failed" or bool(row.attempts or row.crashes),
     )
 
 

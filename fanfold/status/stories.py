@@ -60,7 +60,8 @@ def _told_by_row(fleet: FleetState, run: RunRow, is_cancel_told: bool) -> list[t
         cause = run.error or run.reason or ""
         if run.state == "failed" and not run.error:
             cause = settle.last_error(fleet.connection, run.id)
-        message = f"{run.state.capitalize()}. " + cause.partition("\n\n")[0]
+        ending = "" if run.state == "skipped" else f"{run.state.capitalize()}. "  # its reason says
+        message = ending + cause.partition("\n\n")[0]
         kind: Kind = run.state  # type: ignore[assignment]
         found.append(told(run.ended_at, kind, message.strip()))
     return found[::-1]

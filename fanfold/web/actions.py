@@ -1,19 +1,23 @@
 """The changes that both the API and the pages' forms can ask for."""
 
 import hashlib
-from collections.abc import AsyncIterator
-from typing import Annotated, Any, Literal
+from collections.abc import AsyncIterator, Mapping
+from datetime import tzinfo
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl
 
 from fastapi import Depends, Request
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
 
 from fanfold.app import App
 from fanfold.run import Run
+from fanfold.web import forms
 from fanfold.web.auth import address_of
 from fanfold.web.rendering import path_of
 from fanfold_shared.model import actors
 from fanfold_shared.model.errors import UsageError
+from fanfold_shared.model.jobs import Job
+from fanfold_shared.schedules.slots import read_when, start_of
 from fanfold_shared.store.scheduling import overrides
 from fanfold_shared.store.work import control
 
@@ -63,8 +67,32 @@ class Trigger(Noted):
     rerun: bool = Field(default=False, description="Allow a slot that has been used.")
     limit: Count | None = Field(default=None, description="Pause after about this many rows.")
 
+    @classmethod
+    def from_form(cls, form: Mapping[str, str], job: Job | None, zone: tzinfo) -> Self:
+        """What a trigger form asks for. Its times are in `zone`. Raises every fault at once."""
+        asked: dict[str, Any] = {
+            name: form[name] for name in ("key", "limit", "rerun") if name in form
+        }
+        faults: dict[str, str] = {}
+        for name in form.keys() & {"at", "slot"}:
+            try:
+                asked[name] = start_of(read_when(form[name].strip(), zone, "It"), zone)
+            except UsageError as error:
+                faults[name] = str(error)
+        try:
+            params = forms.params_from(form, job)
+        except forms.WrongFields as error:
+            faults |= error.faults
+        try:
+            trigger = cls(**asked)
+        except ValidationError as error:
+            faults |= forms.faults_by_field(error)
+        if faults:
+            raise forms.WrongFields(faults)
+        return trigger.model_copy(update={"params": params})  # which are checked already
+
     def send(self, app: App, job: str) -> Run:
-        return app.trigger(job, db=None, **self.model_dump(exclude_defaults=True))
+        return app.trigger(job, db=None, **dict(self))
 
     def start(self, app: App, job: str) -> int:
         """For a form, whose user must not take an earlier run for a new one."""

@@ -1,8 +1,8 @@
 """The JSON API, with `/healthz` and `/metrics`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Query, Response
+from fastapi import APIRouter, Depends, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -15,7 +15,7 @@ from fanfold.status import models
 from fanfold.status.models import LARGEST_PAGE, PAGE
 from fanfold.web import actions
 from fanfold.web.actions import TheApp
-from fanfold_shared.model import actors
+from fanfold_shared.model import actors, typed_json
 
 Limit = Annotated[int, Query(ge=1, le=LARGEST_PAGE)]
 
@@ -78,16 +78,37 @@ def get_job(app: TheApp, name: str) -> models.JobSummary:
     return status.job(app.store, name)
 
 
+@router.get("/jobs/{name}/slots")
+def get_calendar(app: TheApp, name: str, at: str | None = None) -> models.Calendar:
+    """The slots around `at`, which is a day or a time in the job's zone, or else around now."""
+    return status.calendar(app.store, name, at, app.deployment.jobs)
+
+
+async def _params_as_written(request: Request, app: TheApp, name: str) -> Any:
+    """FastAPI reads the body's numbers as floats, which would round a Decimal."""
+    job = app.deployment.jobs.get(name)
+    try:
+        params = typed_json.loads(await request.body(), has_model=bool(job))["params"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}  # it has none, or FastAPI refuses the body
+    return job.read_params(params, strict=False) if job and isinstance(params, dict) else params
+
+
+ParamsAsWritten = Annotated[Any, Depends(_params_as_written)]
+
+
 @router.post("/jobs/{name}/trigger")
 def trigger(
     app: TheApp,
     name: str,
+    params: ParamsAsWritten,
     body: actions.Trigger | None = None,
     idempotency_key: Annotated[str | None, Header(description="Stands for `key`.")] = None,
 ) -> Triggered:
     """Hand a run to the fleet. With a `key`, the request is safe to repeat."""
     asked = body or actions.Trigger()
     asked.key = idempotency_key if asked.key is None else asked.key
+    asked.params = params
     run = asked.send(app, name)
     return Triggered(**dict(status.run(app.store, run.id)), notice=run.notice)
 
@@ -108,10 +129,13 @@ def list_runs(
     job: str | None = None,
     state: models.RunState | None = None,
     after: int | None = None,
+    before: int | None = None,
+    first: Annotated[str | None, Query(alias="from")] = None,
+    last: Annotated[str | None, Query(alias="to")] = None,
     limit: Limit = PAGE,
-) -> models.Page[models.RunSummary]:
-    """Newest first."""
-    return status.runs(app.store, job, state, after, limit)
+) -> models.TwoWayPage[models.RunSummary]:
+    """Newest first. `from` and `to` are days or times, in the job's zone or else in UTC."""
+    return status.runs(app.store, job, state, after, limit, before=before, first=first, last=last)
 
 
 @router.get("/runs/{run_id}")
@@ -134,6 +158,12 @@ def get_tree(
 @router.get("/runs/{run_id}/timeline")
 def get_timeline(app: TheApp, run_id: int) -> models.Timeline:
     return status.timeline(app.store, run_id)
+
+
+@router.get("/runs/{run_id}/pace")
+def get_pace(app: TheApp, run_id: int) -> models.Pace:
+    """Its rate and threads over time, beside its limits."""
+    return status.pace(app.store, run_id)
 
 
 @router.get("/runs/{run_id}/failed-rows")

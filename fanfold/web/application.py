@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from fanfold.app import App
 from fanfold.hosting import health
-from fanfold.web import actions, api, auth, history, logs, pages, reconciled, rehearsal
+from fanfold.web import actions, api, auth, history, logs, pages, reconciled, rehearsal, slots
 from fanfold.web.auth import Access, AccessControl, FindUser, is_loopback
 from fanfold.web.rendering import problem
 from fanfold.web.tokens import HOW_TO_SET_A_TOKEN, tokens_of
@@ -66,6 +66,7 @@ def create_app(
         rehearsal.pages,
         api.probes,
         pages.router,
+        slots.router,
         reconciled.pages,
         auth.router,
     ):

@@ -1,11 +1,9 @@
 """The dashboard's pages, and what their forms post to."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
-from zoneinfo import ZoneInfo
+from typing import Annotated, get_args
 
-from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
+from fastapi import APIRouter, Query, Request, Response
 
 from fanfold import status
 from fanfold.app import App
@@ -17,11 +15,13 @@ from fanfold.web.actions import TheApp
 from fanfold.web.forms import Form
 from fanfold.web.rendering import page, redirect
 from fanfold_shared.model.errors import UsageError
-from fanfold_shared.model.settings import faults_of
+from fanfold_shared.store import registry
+from fanfold_shared.store.scheduling import job_schedule
 
 router = APIRouter(include_in_schema=False)
 _RECENT_RUNS = 10
 _LATEST_LINES = 20
+_SUGGESTED_NAMES = 200
 
 
 @router.get("/")
@@ -36,40 +36,65 @@ def jobs(request: Request, app: TheApp, search: str = "", after: str | None = No
 
 
 @router.get("/jobs/{name}")
-def job(request: Request, app: TheApp, name: str) -> Response:
-    return _job_page(request, app, name, {}, None)
+def job(request: Request, app: TheApp, name: str, at: str = "") -> Response:
+    return _job_page(request, app, name, at=at)
 
 
 def _job_page(
-    request: Request, app: App, name: str, form: Mapping[str, str], refusal: str | None
+    request: Request,
+    app: App,
+    name: str,
+    form: Mapping[str, str] | None = None,
+    faults: Mapping[str, str] | None = None,
+    *,
+    at: str = "",
+    asks_if_extra: bool = False,
 ) -> Response:
-    code = app.deployment.jobs.get(name)
+    """With the trigger form as it was filled in, and what is wrong with each of its fields."""
+    found, code, refusal = status.job(app.store, name), app.deployment.jobs, None
+    try:
+        calendar = status.calendar(app.store, name, at, code) if found.schedule else None
+    except UsageError as error:
+        calendar, refusal = status.calendar(app.store, name, code=code), str(error)
     return page(
         request,
         "job.html",
-        400 if refusal else 200,
-        job=status.job(app.store, name),
+        400 if faults else 200,
+        job=found,
+        calendar=calendar,
         runs=status.runs(app.store, name, limit=_RECENT_RUNS),
         events=status.job_events(app.store, name, limit=_RECENT_RUNS),
-        fields=forms.fields_of(code) if code else None,
-        form=form,
+        fields=forms.fields_of(code[name]) if name in code else None,
+        form=form or {},
+        faults=faults or {},
+        asks_if_extra=asks_if_extra,
         refusal=refusal,
     )
 
 
+def asked_by(form: Mapping[str, str], app: App, name: str) -> actions.Trigger:
+    zone = job_schedule.zone_of(job_schedule.head_of(app.store, app.job_row(name)))
+    return actions.Trigger.from_form(form, app.deployment.jobs.get(name), zone)
+
+
+def refuse_form(
+    request: Request, app: App, name: str, form: Mapping[str, str], error: UsageError
+) -> Response:
+    faults = error.faults if isinstance(error, forms.WrongFields) else {"": str(error)}
+    at = "" if "slot" in faults else form.get("slot", "")
+    return _job_page(request, app, name, form, faults, at=at)
+
+
 @router.post("/jobs/{name}")
 def trigger(request: Request, app: TheApp, name: str, form: Form) -> Response:
-    asked: dict[str, Any] = {key: form[key] for key in ("key", "limit", "rerun") if key in form}
-    # A browser's time fields have no zone. Their labels say UTC.
-    asked |= {key: f"{form[key]}Z" for key in ("at", "slot") if key in form}
+    is_scheduled = registry.settings_of(app.job_row(name)).schedule
     try:
-        params = forms.params_from(form, app.deployment.jobs.get(name))
-        run_id = actions.Trigger(params=params, **asked).start(app, name)
-    except ValidationError as error:
-        return _job_page(request, app, name, form, f"{faults_of(error)}.")
+        asked = asked_by(form, app, name)
+        if is_scheduled and not (asked.slot or asked.rerun or "extra" in form):
+            return _job_page(request, app, name, form, asks_if_extra=True)
+        return redirect(request, f"/runs/{asked.start(app, name)}")
     except UsageError as error:
-        return _job_page(request, app, name, form, str(error))
-    return redirect(request, f"/runs/{run_id}")
+        return refuse_form(request, app, name, form, error)
 
 
 @router.post("/jobs/{name}/schedule/{action}")
@@ -82,10 +107,33 @@ def act_on_schedule(
 
 @router.get("/runs")
 def runs(
-    request: Request, app: TheApp, job: str = "", state: str = "", after: int | None = None
+    request: Request,
+    app: TheApp,
+    job: str = "",
+    state: str = "",
+    first: Annotated[str, Query(alias="from")] = "",
+    last: Annotated[str, Query(alias="to")] = "",
+    after: int | None = None,
+    before: int | None = None,
 ) -> Response:
-    found = status.runs(app.store, job or None, state or None, after)
-    return page(request, "runs.html", runs=found, job=job, state=state, states=get_args(RunState))
+    filters = {"job": job.strip(), "state": state, "from": first, "to": last}
+    found, refusal = None, None
+    try:
+        found = status.runs(
+            app.store, job.strip(), state, after, before=before, first=first, last=last
+        )
+    except UsageError as error:
+        refusal = str(error)
+    return page(
+        request,
+        "runs.html",
+        404 if refusal else 200,
+        runs=found,
+        filters={name: value for name, value in filters.items() if value},
+        states=get_args(RunState),
+        names=sorted(app.deployment.jobs)[:_SUGGESTED_NAMES],
+        refusal=refusal,
+    )
 
 
 @router.get("/runs/{run_id}")
@@ -95,7 +143,7 @@ def run(request: Request, app: TheApp, run_id: int) -> Response:
         request,
         "run.html",
         run=found,
-        slot=found.scheduled_for.astimezone(ZoneInfo(found.zone)),
+        pace=status.pace(app.store, run_id),
         summary=differences.summary(app.store, run_id),
         logs=logs.lines(app.store, run_id, None, _LATEST_LINES),
         timeline=status.timeline(app.store, run_id),

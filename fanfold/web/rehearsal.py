@@ -12,9 +12,10 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 from fanfold.app import App
 from fanfold.rehearsal.report import Rehearsal
 from fanfold.rehearsal.sampling import Stopped
-from fanfold.web import actions, api, forms
+from fanfold.web import actions, api
 from fanfold.web.actions import TheApp
 from fanfold.web.forms import Form
+from fanfold.web.pages import asked_by, refuse_form
 from fanfold.web.rendering import page
 from fanfold_shared.model import actors
 from fanfold_shared.model.errors import UsageError
@@ -83,15 +84,19 @@ def _watch_for(job: str) -> Callable[[int], None]:
 
 
 @router.post("/jobs/{name}/dry-run")
-def dry_run(app: TheApp, name: str, body: DryRun | None = None) -> Rehearsal:
+def dry_run(
+    app: TheApp, name: str, params: api.ParamsAsWritten, body: DryRun | None = None
+) -> Rehearsal:
     """Do a sample and roll it back. Calls outside the database are real."""
     asked = body or DryRun()
-    return _rehearse(app, name, asked.params, asked.slot, asked.limit)
+    return _rehearse(app, name, params, asked.slot, asked.limit)
 
 
 @pages.post("/jobs/{name}/dry-run")
 def dry_run_page(request: Request, app: TheApp, name: str, form: Form) -> Response:
-    code = app.deployment.jobs.get(name)
-    limit = DryRun.model_validate({"limit": form.get("limit")}).limit
-    report = _rehearse(app, name, forms.params_from(form, code), form.get("slot"), limit)
+    try:
+        asked = asked_by(form, app, name)
+        report = _rehearse(app, name, asked.params, asked.slot, asked.limit)
+    except UsageError as error:
+        return refuse_form(request, app, name, form, error)
     return page(request, "rehearsal.html", report=report)

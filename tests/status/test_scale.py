@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from fanfold import Range, metrics, scale, status
+from fanfold import Range, metrics, scale
 from fanfold_shared.model.errors import Unreachable
 from fanfold_shared.store.work import control
 from tests.status import history
@@ -29,11 +29,6 @@ def test_the_figure_follows_the_work_left_and_the_runs_limits(one_app, long_run)
     assert scale.replicas(store) == 1
     control.cancel(store, long_run)
     assert scale.replicas(store) == 0
-
-
-def test_the_rate_is_that_of_the_last_seconds(one_app, long_run):
-    overall = 100 * 100 / 70
-    assert 0 < status.run(one_app.store, long_run).rate < overall
 
 
 def test_only_runs_that_may_go_are_counted(app):

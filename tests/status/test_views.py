@@ -43,7 +43,7 @@ def test_every_view_agrees_with_the_run(app):
     seen = status.run(store, run.id)
     for field in ("id", "state", "items_done", "items_failed", "counters"):
         assert getattr(seen, field) == getattr(run, field)
-    assert (seen.items_done, seen.items_failed, seen.progress, seen.why) == (297, 3, 1, [])
+    assert (seen.items_done, seen.items_failed, seen.progress, seen.why) == (297, 3, 0.99, [])
     assert sum(level.items_done for level in seen.levels) == 297
     assert "s3cret" not in seen.model_dump_json() + status.overview(store).model_dump_json()
 

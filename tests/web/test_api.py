@@ -148,7 +148,7 @@ def test_the_trigger_form_follows_the_params_model(small_app, open_dashboard):
     form = {f"param.{name}": text for name, text in typed.items()} | {"param.note": "007"}
     refused = client.post("/jobs/bill", data=form | {"param.skip": "[1,"})
     assert refused.status_code == 400
-    assert "skip must be JSON" in refused.text and 'value="0.10"' in refused.text
+    assert "It must be JSON" in refused.text and 'value="0.10"' in refused.text
     run_page = client.post("/jobs/bill", data=form | {"param.skip": "[1]"}).headers["location"]
     assert client.get(f"/api{run_page}").json()["params"] == {
         **{"region": "eu", "rate": "0.10", "count": 3, "dry": False, "day": "2025-03-01"},

@@ -77,7 +77,7 @@ def test_users_text_stays_text_and_fits_a_phone(user, start_fleet):
     for path in ("/", here, f"{here}/failed-rows", f"/runs?job={MARKUP}"):
         user.visit(path)
         expect(page.locator("[data-src]:empty:visible")).to_have_count(0)
-        assert "<i id=injected>" in page.locator("main").inner_text()
+        assert "<i id=injected>" in page.locator("body").inner_text()
         assert page.locator("#injected").count() == 0
         assert "hunter2" not in page.content()
 

@@ -11,6 +11,7 @@ const REST_FACTOR = 50;
 
 const main = document.querySelector("main");
 const notice = document.getElementById("notice");
+const typedIn = new Set();
 let timer = null;
 let refreshing = false;
 
@@ -109,6 +110,28 @@ document.addEventListener("visibilitychange", refresh);
 document.addEventListener(
   "toggle",
   ({ target }) => fillAll(target.querySelectorAll(":scope > [data-src]")),
+  true,
+);
+// A dialog opens with the values in force, and follows them until the user types.
+document.addEventListener(
+  "beforetoggle",
+  ({ target, newState }) => {
+    if (newState !== "open" || !target.matches("form[popover]")) return;
+    target.reset();
+    typedIn.clear();
+    refresh();
+  },
+  true,
+);
+document.addEventListener("input", ({ target }) => typedIn.add(target));
+// The server skips a field that equals its "was.", but what was typed is meant even if it does.
+document.addEventListener(
+  "formdata",
+  ({ formData }) => {
+    for (const { name } of typedIn) {
+      if (formData.has(`was.${name}`)) formData.set(`was.${name}`, "typed");
+    }
+  },
   true,
 );
 // A double click must not trigger two runs. Coming back to the page makes its forms usable again.

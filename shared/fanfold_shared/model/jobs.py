@@ -139,23 +139,30 @@ class Job:
         except ValidationError as error:
             raise UsageError(f"Invalid params for job {self.name!r}: {faults_of(error)}.") from None
 
-    def dump_params(self, given: Mapping[str, Any] | BaseModel | None) -> str:
-        """Validate params and give them as stored, with their defaults filled in."""
+    def read_params(
+        self, given: Mapping[str, Any] | BaseModel | None, strict: bool | None = None
+    ) -> BaseModel | None:
+        """`strict=False` is for values that came as JSON, which has no dates or Decimals."""
         model = self.options.params
         if model is None:
             if given:
                 raise UsageError(
                     f"Job {self.name!r} takes no params. Give it a pydantic model with params=."
                 )
-            return "{}"
+            return None
         if isinstance(given, Mapping) and model.model_config.get("extra") != "allow":
             known = {*model.model_fields, *model.model_json_schema().get("properties", ())}
             for name in given.keys() - known:
                 raise unknown(f"param of job {self.name!r}:", name, known)
         try:
-            params = model.model_validate({} if given is None else given, by_name=True)
+            return model.model_validate({} if given is None else given, strict=strict, by_name=True)
         except ValidationError as error:
             raise UsageError(f"Invalid params for job {self.name!r}: {faults_of(error)}.") from None
+
+    def dump_params(self, given: Mapping[str, Any] | BaseModel | None) -> str:
+        """Validate params and give them as stored, with their defaults filled in."""
+        if (params := self.read_params(given)) is None:
+            return "{}"
         stored = params_as_json(params)
         read_back = self.parse_params(stored)
         if read_back is None or read_back.__dict__ != params.__dict__:

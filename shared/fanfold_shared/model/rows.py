@@ -98,6 +98,8 @@ class RunRow(_RunFacts, RateBookings, Protocol):
     started_at: float | None
     progressed_at: float | None
     ended_at: float | None
+    stopped_at: float | None
+    idle_seconds: float
     alerted_at: float | None
     pruned_at: float | None
     is_pruning: bool
@@ -113,6 +115,7 @@ class RunWithSettings(NamedRun, StoredSettings, Protocol):
     """With those of its job."""
 
     rest_until: float
+    made_up: int | None  # how many slots of a skipped run have succeeded since
 
 
 class WholeRun(RunWithSettings, Protocol):

@@ -26,6 +26,7 @@ from fanfold_shared.store.schema import (
     jobs,
     logs,
     marks,
+    readings,
     receipts,
     runs,
     shards,
@@ -35,7 +36,7 @@ from fanfold_shared.store.work import settle
 RUNS_PER_BATCH = 100
 ROWS_PER_BATCH = 1_000
 _CHUNKS_PER_BATCH = 100
-_STORED_VALUES = (chunks, logs, reconciling.copies)
+_STORED_VALUES = (chunks, logs, reconciling.copies, readings)
 _FAR_APART = timedelta(hours=1)
 
 

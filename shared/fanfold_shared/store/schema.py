@@ -165,6 +165,8 @@ runs = Table(
     Column("started_at", Double),
     Column("progressed_at", Double),
     Column("ended_at", Double),
+    Column("stopped_at", Double),  # these two are its own clock: see model/run_clock.py
+    Column("idle_seconds", Double, nullable=False, server_default="0"),
     Column("alerted_at", Double),  # when it was last reported as stalled
     Column("pruned_at", Double),  # when retention took it, after which it cannot be retried
     _flag("is_pruning"),  # retention has yet to delete some of its shards or items
@@ -176,6 +178,7 @@ runs = Table(
     Index("fanfold_runs_turn", "job_id", "state", "id"),
     Index("fanfold_runs_history", "job_id", "id"),
     Index("fanfold_runs_origin", "job_id", "origin", "id"),
+    Index("fanfold_runs_calendar", "job_id", "scheduled_for"),
     Index("fanfold_runs_state", "namespace", "state", "ended_at"),
     Index("fanfold_runs_unpruned", "namespace", "pruned_at", "ended_at"),
     Index("fanfold_runs_pruning", "namespace", "is_pruning", "ended_at"),
@@ -261,6 +264,21 @@ logs = Table(
     Column("shard_id", BigInteger, nullable=False),  # with the epoch, who holds an open batch
     Column("epoch", BigInteger, nullable=False),
     Column("used", JSON, nullable=False),  # of the run's bounds, up to and with these lines
+    **_WITHOUT_ID,
+)
+
+# How far a run had got at some moments, and under which limits. See work/readings.py.
+readings = Table(
+    "fanfold_readings",
+    metadata,
+    Column("run_id", BigInteger, primary_key=True, autoincrement=False),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("seconds", Double, nullable=False),
+    Column("done", BigInteger, nullable=False),
+    Column("threads", Integer, nullable=False),
+    Column("idle_seconds", Double, nullable=False),
+    Column("rate", Double),
+    Column("concurrency", Integer),
     **_WITHOUT_ID,
 )
 

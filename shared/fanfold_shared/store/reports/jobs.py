@@ -1,13 +1,16 @@
 """Jobs, with their latest runs."""
 
+import unicodedata
 from collections.abc import Collection
 from datetime import datetime
+from itertools import islice
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, func, select, union_all
+from sqlalchemy import Connection, select, union_all
 
 from fanfold_shared.db.clock import NOW
 from fanfold_shared.model.rows import JobRow
+from fanfold_shared.model.run_clock import Timed
 from fanfold_shared.model.states import RunState
 from fanfold_shared.store.reports.runs import newest_in_state
 from fanfold_shared.store.schema import jobs, runs
@@ -17,13 +20,11 @@ class JobWithSuccess(JobRow, Protocol):
     succeeded_at: float | None
 
 
-class EarlierRun(Protocol):
+class EarlierRun(Timed, Protocol):
     id: int
     job_id: int
     state: RunState
     scheduled_for: datetime
-    started_at: float | None
-    ended_at: float | None
 
 
 class Outcomes(Protocol):
@@ -40,6 +41,7 @@ class Timing(Protocol):
     start_at: float
     started_at: float
     ended_at: float
+    idle_seconds: float
 
 
 def _newest(column: str, state: str) -> Any:
@@ -49,16 +51,32 @@ def _newest(column: str, state: str) -> Any:
     return newest_in_state(query, own, state).limit(1).scalar_subquery()
 
 
+_CLOCK = ("started_at", "stopped_at", "ended_at", "idle_seconds")
 _JOBS = select(jobs, NOW.label("now"), _newest("ended_at", "succeeded").label("succeeded_at"))
 
 
 def by_name(
     connection: Connection, namespace: str, search: str | None, after: str | None, most: int
 ) -> list[JobWithSuccess]:
-    query = select(jobs.c.id).where(jobs.c.namespace == namespace, jobs.c.name > (after or ""))
-    if search:
-        query = query.where(func.lower(jobs.c.name).contains(search.lower(), autoescape=True))
-    return with_ids(connection, connection.scalars(query.order_by(jobs.c.name).limit(most)).all())
+    """Names are matched here, since SQLite knows the cases of ASCII letters only."""
+    later = jobs.c.namespace == namespace, jobs.c.name > (after or "")
+    query, wanted = select(jobs.c.id, jobs.c.name).where(*later), _folded(search or "")
+    names = connection.execute(query.order_by(jobs.c.name).limit(None if wanted else most)).all()
+    found = (job_id for job_id, name in names if wanted in _folded(name))
+    return with_ids(connection, list(islice(found, most)))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def slots_used_after(
+    connection: Connection, job_ids: Collection[int], moment: datetime
+) -> list[tuple[int, datetime]]:
+    """Coming slots that were run early, each with its job."""
+    ahead = runs.c.job_id.in_(job_ids), runs.c.slot > moment
+    found = connection.execute(select(runs.c.job_id, runs.c.slot).where(*ahead))
+    return [(job_id, slot) for job_id, slot in found]
 
 
 def with_ids(connection: Connection, ids: Collection[int]) -> list[JobWithSuccess]:
@@ -67,7 +85,7 @@ def with_ids(connection: Connection, ids: Collection[int]) -> list[JobWithSucces
 
 def histories(connection: Connection, job_ids: Collection[int], most: int) -> list[EarlierRun]:
     """The newest runs of each job."""
-    columns = runs.c["id", "job_id", "state", "scheduled_for", "started_at", "ended_at"]
+    columns = runs.c[("id", "job_id", "state", "scheduled_for", *_CLOCK)]
     ids, found = list(job_ids), list[EarlierRun]()
     for start in range(0, len(ids), 100):  # SQLite limits the parts of a union
         parts = [
@@ -91,5 +109,5 @@ def outcomes(connection: Connection, namespace: str, most: int) -> list[Outcomes
 
 
 def timings(connection: Connection, run_ids: Collection[int]) -> list[Timing]:
-    columns = runs.c["id", "job_id", "state", "done", "start_at", "started_at", "ended_at"]
+    columns = runs.c[("id", "job_id", "state", "done", "start_at", *_CLOCK)]
     return list(connection.execute(select(*columns).where(runs.c.id.in_(run_ids))))

@@ -1,6 +1,8 @@
 """Lists of runs."""
 
-from typing import Any, Protocol
+from collections.abc import Collection
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
@@ -8,12 +10,21 @@ from fanfold_shared.model.rows import RunWithSettings, WholeRun
 from fanfold_shared.model.states import LIVE, RunState
 from fanfold_shared.store.schema import jobs, runs
 
+_later = runs.alias()
+_MADE_UP = (
+    select(func.count())
+    .where(_later.c.job_id == runs.c.job_id)
+    .where(_later.c.slot.between(runs.c.first_slot, runs.c.scheduled_for))
+    .where(_later.c.origin != "schedule", _later.c.state == "succeeded")
+    .scalar_subquery()
+)
 _WITH_JOB = select(
     *(column for column in runs.c if column.name != "params"),
     jobs.c.name.label("job"),
     jobs.c.definition,
     jobs.c.overrides,
     jobs.c.rest_until,
+    case((runs.c.state == "skipped", _MADE_UP)).label("made_up"),
 ).join_from(runs, jobs, jobs.c.id == runs.c.job_id)
 
 
@@ -51,25 +62,35 @@ def one(connection: Connection, namespace: str, run_id: int) -> WholeRun | None:
     ).first()
 
 
-def newest(
-    connection: Connection,
-    namespace: str,
-    job_id: int | None,
-    state: str | None,
-    before: int | None,
-    most: int,
-) -> list[RunWithSettings]:
+class Filter(NamedTuple):
+    job_id: int | None = None
+    state: str | None = None
+    start: datetime | None = None  # of `scheduled_for`
+    end: datetime | None = None
+
+
+def ids_from(
+    connection: Connection, namespace: str, wanted: Filter, edge: int | None, most: int, older: bool
+) -> list[int]:
+    """The ids nearest to `edge`, on one side of it. With no edge, the newest."""
     which: list[ColumnElement[bool]] = [runs.c.namespace == namespace]
-    if job_id is not None:
-        which.append(runs.c.job_id == job_id)
-    if state is not None:
-        which.append(runs.c.state == state)
-    if before is not None:
-        which.append(runs.c.id < before)
-    # The ids come first, so that no database joins or sorts whole rows that it then drops.
-    ids = connection.scalars(select(runs.c.id).where(*which).order_by(runs.c.id.desc()).limit(most))
-    query = _WITH_JOB.where(runs.c.id.in_(ids.all())).order_by(runs.c.id.desc())
-    return list(connection.execute(query))
+    if wanted.job_id is not None:
+        which.append(runs.c.job_id == wanted.job_id)
+    if wanted.state is not None:
+        which.append(runs.c.state == wanted.state)
+    if wanted.start is not None:
+        which.append(runs.c.scheduled_for >= wanted.start)
+    if wanted.end is not None:
+        which.append(func.coalesce(runs.c.first_slot, runs.c.scheduled_for) <= wanted.end)
+    if edge is not None:
+        which.append(runs.c.id < edge if older else runs.c.id > edge)
+    order = runs.c.id.desc() if older else runs.c.id
+    return list(connection.scalars(select(runs.c.id).where(*which).order_by(order).limit(most)))
+
+
+def with_ids(connection: Connection, ids: Collection[int]) -> list[RunWithSettings]:
+    """Newest first. The ids come first, so that no database joins or sorts rows that it drops."""
+    return list(connection.execute(_WITH_JOB.where(runs.c.id.in_(ids)).order_by(runs.c.id.desc())))
 
 
 def in_state(

@@ -38,6 +38,7 @@ def plan(
     *,
     rerun: bool = False,
     code: job_schedule.Code | None = None,
+    most: int = MOST_SLOTS,
 ) -> list[PlannedSlot]:
     """What to do about each past slot from `first` to `last`. A day includes all its slots."""
     head = job_schedule.head_of(store, job)
@@ -54,10 +55,10 @@ def plan(
         raise UsageError(f"--from {first} is later than --to {last}.")
     end = min(end, datetime.fromtimestamp(job.now, UTC))
     within = takewhile(lambda slot: slot <= end, job_schedule.slots_from(head, schedule, start))
-    found = list(islice(within, MOST_SLOTS + 1))
-    if len(found) > MOST_SLOTS:
+    found = list(islice(within, most + 1))
+    if len(found) > most:
         raise UsageError(
-            f"That is more than {MOST_SLOTS:,} slots, which is the limit of one backfill. "
+            f"That is more than {most:,} slots, which is the limit of one backfill. "
             f"It is reached at {found[-2].astimezone(zone)}."
         )
     history = stand_ins.history_of(job).where(runs.c.scheduled_for.between(start, end))

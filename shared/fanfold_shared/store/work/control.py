@@ -79,7 +79,7 @@ def pause(store: Store, run_id: int, note: str | None = None) -> None:
         if run.state != "paused" and not events.is_repeat(change, job.id, by):
             _require(run, "paused", "waiting", "running")
             events.of_run(change, run, "paused", "Paused.", by)
-            settle.pause(change, run)
+            settle.pause(change, job, run)
 
 
 @again_after_deadlock

@@ -26,7 +26,7 @@ from fanfold_shared.store.core import ENDED, IDLE, REVISED, WAKE, Change, Store
 from fanfold_shared.store.registry import LockedJob
 from fanfold_shared.store.scheduling import on_run_end
 from fanfold_shared.store.schema import nodes, runs, shards
-from fanfold_shared.store.work import allowance, holds, totals
+from fanfold_shared.store.work import allowance, holds, readings, totals
 from fanfold_shared.store.work.shards import Claim
 
 # How often the sweeper settles a run:
@@ -170,7 +170,7 @@ def advance(change: Change, job: LockedJob, run_id: int, *, roll_up: bool = Fals
             case Action.PAUSE_CANARY:
                 why = f"Paused, having reached its limit of {run.row_limit:,} rows."
                 events.of_run(change, run, "paused", why)
-                pause(change, run, row_limit=None)
+                pause(change, job, run, row_limit=None)
             case Action.REFILL:
                 if run.held_since and job.settings.closed_until(job.now, run.zone):
                     revise(change, run, held_since=None)  # no probe could end it before `hold_for`
@@ -224,6 +224,8 @@ def _set_next_visit(
     if roll_up:
         holds.notice(change, job, run)
         write_run(change, run.id, wake_at=wake_at, **totals.roll_up(change, run))
+        if not only_queued:
+            readings.take(change, job, run, still_open)
     elif run.wake_at is None or wake_at < run.wake_at:
         write_run(change, run.id, wake_at=wake_at)
         if coming:
@@ -273,7 +275,9 @@ def last_error(connection: Connection, run_id: int) -> str:
 def end(change: Change, job: LockedJob, run: RunRow, state: RunState) -> None:
     """Give the run its final state. The caller then admits the next."""
     ending = {"state": state, "ended_at": job.now, "wake_at": None, "held_since": None}
-    write_run(change, run.id, **ending, **totals.roll_up(change, run))
+    write_run(
+        change, run.id, **ending, **_clock_stopped(run, job.now), **totals.roll_up(change, run)
+    )
     if run.home:
         change.notifications.add(ENDED)
     if state == "failed":
@@ -292,7 +296,12 @@ def abort(change: Change, run_id: int, error: str) -> None:
     revise(change, run, error=error, held_since=None)
 
 
-def pause(change: Change, run: RunRow, **values: Any) -> None:
+def _clock_stopped(run: RunRow, now: float) -> dict[str, Any]:
+    return {"stopped_at": now} if run.state == "running" else {}
+
+
+def pause(change: Change, job: LockedJob, run: RunRow, **values: Any) -> None:
+    values |= _clock_stopped(run, job.now)
     revise(change, run, state="paused", wake_at=None, held_since=None, **values)
     allowance.withdraw(change, run.id)
 
@@ -314,6 +323,9 @@ def admit(change: Change, job: LockedJob) -> None:
     for run in waiting[:room]:
         wake_at = job.now + (SETTLE_SECONDS if run.home else _QUEUED_SECONDS)
         start = {"state": "running", "wake_at": wake_at, "progressed_at": job.now}
+        if run.stopped_at:
+            idle_seconds = run.idle_seconds + job.now - run.stopped_at
+            start |= {"stopped_at": None, "idle_seconds": idle_seconds}
         write_run(change, run.id, started_at=run.started_at or job.now, **start)
         if run.started_at is None:
             _start_shard(change, job, run, "work" if job.settings.plain else "plan")

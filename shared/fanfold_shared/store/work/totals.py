@@ -21,6 +21,7 @@ _PARTS = (
         func.count().label("shards"),
         func.sum(shards.c.done).label("done"),
         func.sum(ROWS_LEFT).label("rows_left"),
+        func.max(case((shards.c.done > 0, shards.c.progressed_at))).label("progressed_at"),
     )
     .where(shards.c.run_id == bindparam("run"), shards.c.state.in_(_NOT_ROLLED_UP))
     # MySQL groups long text by its start, so a shard that has counters stands alone.
@@ -34,6 +35,7 @@ _TOTALS = (
         runs.c.done.label("run_done"),
         runs.c.failed.label("run_failed"),
         runs.c.counters.label("run_counters"),
+        runs.c.progressed_at.label("run_progressed_at"),
         _PARTS,
     )
     .outerjoin_from(runs, _PARTS, and_(runs.c.id == bindparam("run")))
@@ -55,6 +57,7 @@ class Totals:
     failed: int
     left: int  # an estimate, which covers only what has been planned
     counters: counters.Counters
+    committed_at: float = 0  # when the last of `done` was
 
 
 def read(connection: Connection, run_id: int) -> Totals:
@@ -65,6 +68,7 @@ def read(connection: Connection, run_id: int) -> Totals:
         + sum(int(part.rows_left) for part in parts if part.state == "failed"),
         left=sum(int(p.rows_left) for p in parts if p.state not in (None, "failed", "closed")),
         counters=counters.total(parts[0].run_counters, *(part.counters for part in parts)),
+        committed_at=max(max(p.run_progressed_at or 0, p.progressed_at or 0) for p in parts),
     )
 
 
