@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 MAKE_VENV = (test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)) && $(INSTALL) "pip>=25.1"
 
-.PHONY: demo test lint bench chaos
+.PHONY: demo test test-lowest lint bench chaos
 .NOTPARALLEL:
 
 demo: $(VENV)/.has-flights
@@ -18,6 +18,24 @@ demo: $(VENV)/.has-flights
 
 test: $(VENV)/.has-dev $(VENV)/.has-flights
 	$(BIN)/python -m pytest --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+
+# Quick tests that between them use every library, on the lowest versions that pyproject.toml allows.
+QUICK_TESTS = tests/application/test_sqlalchemy.py tests/application/test_tools.py \
+	tests/pipeline/test_definitions.py tests/reconcile/test_source.py tests/schedules/test_cron.py \
+	tests/status/test_commands.py tests/status/test_scale.py tests/web/test_api.py \
+	tests/web/test_auth.py tests/with_django/test_dashboard.py tests/with_django/test_transactions.py \
+	tests/reconcile/test_files.py::test_workbooks_archives_and_parquet_read_the_same \
+	tests/transport/test_rabbit.py::test_a_notification_reaches_each_process_once
+QUICK_TOOLS = aiomysql aiosqlite asyncpg docker greenlet hypothesis openpyxl opentelemetry-sdk \
+	playwright pytest pytest-timeout pytest-xdist
+LOWEST := $(VENV)-lowest
+
+test-lowest: $(VENV)/.has-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --all-extras \
+		--output-file $(LOWEST)/lowest.txt pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(LOWEST) -r $(LOWEST)/lowest.txt -e . $(QUICK_TOOLS)
+	$(LOWEST)/bin/python -m pytest -q -n 2 --dist loadfile -k "not mypy" $(QUICK_TESTS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
