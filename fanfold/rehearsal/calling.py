@@ -25,10 +25,10 @@ _GLANCE_SECONDS = 0.05
 
 class Calling:
     def __init__(self, node: Node, run: OpenRun, claim: Claim) -> None:
-        self._caller = Caller(run.job, lambda seconds: None, node.deployment.clean_up)
+        self._caller = Caller(run.job, lambda began, until: None, node.deployment.clean_up)
         source, context = run.source(claim), partial(CallContext, run.facts, claim.row)
-        shelf = Shelf(node.store, 0, None)  # which is never loaded or saved
-        self._window = Window(self._caller, run.walk(source), shelf, {}, context, None)
+        shelf = Shelf(node.store, 0, None, {})  # which is never loaded or saved
+        self._window = Window(self._caller, run.walk(source), shelf, context)
         self._window.queue.retries_in_place = False
         self._answered = AnsweredWalk(run.walk(source), self._window)
         self.walk = cast(Walk, self._answered)

@@ -44,6 +44,30 @@ def test_calls_that_are_out_are_finished_and_not_repeated(app, start_fleet, even
     assert service.was_paid_once_for(range(1, 301))
 
 
+@pytest.mark.parametrize("event", ["pause", "stop"])
+def test_a_row_that_is_always_refused_does_not_keep_its_worker(app, start_fleet, event):
+    is_refusing = True
+
+    async def before(number):
+        if number == 3 and is_refusing:
+            raise RetryAfter(0.1)
+
+    service = Service(before)
+    app.job(name="job", over=Range(0, 10).map(service), concurrency=1)(lambda batch, ctx: None)
+    start_fleet(app, threads=0)
+    with Process(app.deployment).add_worker(1) as first:
+        run = app.trigger("job")
+        try:
+            wait_until(lambda: service.tried[3] > 1)
+            run.pause() if event == "pause" else first.wind_down()
+            wait_until(lambda: not running(app, run))
+        finally:
+            is_refusing = False
+    start_fleet(app, ticker=False, planner=False)
+    assert (run.resume() if event == "pause" else run).wait(60).items_done == 10
+    assert service.was_paid_once_for(range(10))
+
+
 def test_results_behind_a_slow_call_are_saved_against_a_crash(app, start_fleet):
     bank.fill(app.engine(), 50)
     released = threading.Event()

@@ -6,6 +6,7 @@ import pytest
 
 from fanfold_shared.model.call_figures import share_of
 from fanfold_workers.calls.limit import Limit, Overload, Refusal, Round
+from tests.calls.simulation import Hidden, Simulation
 
 RAMPING = Limit(100, latency=0.2, unloaded=0.2)
 HOLDING = RAMPING._replace(growth=0.03, hold=10)
@@ -48,8 +49,8 @@ def test_after_a_round(limit, a_round, calls):
     ("limit", "refusal", "calls", "rate", "hold"),
     [
         # It may count connections: it refused as they grew, or as they filled after a rest.
-        (RAMPING, Refusal(1, 50, 120, 0.5, 120), 49, math.inf, 15),
-        (PACED, Refusal(1, 70, 70, 0.1, 70), 69, math.inf, 15),
+        (RAMPING, Refusal(1, 50, 120, 0.5, 120), 49, math.inf, 30),
+        (PACED, Refusal(1, 70, 70, 0.1, 70), 69, math.inf, 30),
         # It took the same 700 again, in half a second.
         (
             HOLDING._replace(refusal=Refusal(1, 0, 700, 1, 700)),
@@ -83,6 +84,25 @@ def test_after_a_round(limit, a_round, calls):
 def test_after_a_refusal(limit, refusal, calls, rate, hold):
     after = limit.after_refusal(refusal)
     assert (after.calls, after.rate, after.hold) == pytest.approx((calls, rate, hold), rel=0.005)
+
+
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        Hidden("bucket", 300),
+        Hidden("bucket", 300, later=0.5),
+        Hidden("bucket", 300, later=2),
+        Hidden("sliding", 300),
+        Hidden("connections", 20),
+        Hidden("connections", 140),
+        Hidden("queue", 50),
+    ],
+    ids=str,
+)
+def test_three_processes_find_a_limit_that_they_are_not_told(hidden):
+    simulation = Simulation(hidden, seconds=30, processes=3)
+    assert simulation.share_of_limit() > 0.85
+    assert simulation.refusals < simulation.rows / 10
 
 
 @pytest.mark.parametrize(

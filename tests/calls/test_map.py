@@ -1,8 +1,10 @@
 """`.map` on each kind of source, and what becomes of a call that fails."""
 
 import asyncio
+import logging
 import threading
 from collections import Counter
+from contextvars import ContextVar
 
 import pytest
 import sqlalchemy as sa
@@ -127,6 +129,24 @@ def test_async_calls_share_one_loop_across_runs(app):
 
 
 @on_sqlite
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_call_logs_with_its_job_and_sees_nothing_that_another_set(app, caplog, is_async):
+    tenant = ContextVar("tenant", default="none")
+
+    def call(number, ctx):
+        logging.getLogger("shop").warning(tenant.get())
+        tenant.set(str(number))
+
+    async def call_async(number, ctx):
+        call(number, ctx)
+
+    over = Range(0, 20).map(call_async if is_async else call, concurrency=2)
+    app.run(app.job(name="job", over=over)(lambda batch, ctx: None))
+    said = [(each.job, each.message) for each in caplog.records if each.name == "shop"]
+    assert said == [("job", "none")] * 20
+
+
+@on_sqlite
 @pytest.mark.parametrize("service_class", [Service, OpaqueService])
 def test_in_testing_each_batch_rolls_back_and_no_call_is_repeated(app, service_class):
     async def before(number):
@@ -246,7 +266,7 @@ def test_results_in_hand_are_bounded_in_bytes(app, monkeypatch):
         ahead.append(counts["called"] - counts["handled"])
         counts["handled"] += len(batch)
 
-    monkeypatch.setattr("fanfold_workers.calls.call_loop.CallLoop._rows_ahead", lambda _: 400)
+    monkeypatch.setattr("fanfold_workers.calls.feeder.Feeder._rows_ahead", lambda _: 400)
     assert app.run(job, threads=1).items_done == 400
     assert max(ahead) <= 32
 
@@ -265,7 +285,8 @@ def test_a_canary_pays_for_no_more_rows_than_its_limit(app, start_fleet):
 
 
 @on_postgres
-def test_an_outage_holds_the_run_back_and_sets_no_row_aside(app, start_fleet):
+@pytest.mark.parametrize("retry", [QUICK, Retry(2, backoff=0)])
+def test_an_outage_holds_the_run_back_and_sets_no_row_aside(app, start_fleet, retry):
     bank.fill(app.engine(), 400)
     is_up = threading.Event()
 
@@ -274,7 +295,7 @@ def test_an_outage_holds_the_run_back_and_sets_no_row_aside(app, start_fleet):
             raise ConnectionError("down")
 
     service = Service(before)
-    app.job(over=Rows(holdings).map(service), retry=QUICK)(save)
+    app.job(over=Rows(holdings).map(service), retry=retry)(save)
     start_fleet(app, threads=2)
     run = app.trigger("save")
     wait_until(lambda: "held" in [reason.code for reason in status.why(app.store, run.id)])

@@ -135,15 +135,15 @@ def test_call_a_service(app, load, monkeypatch):
         mails[request.headers["Idempotency-Key"]] = invoice
         return httpx.Response(200, json={"id": f"mail-{invoice}"})
 
-    recipe.mail.close()
-    recipe.mail = httpx.Client(base_url="http://127.0.0.1", transport=httpx.MockTransport(service))
+    transport = httpx.MockTransport(service)
+    recipe.mail = httpx.AsyncClient(base_url="http://127.0.0.1", transport=transport)
     invoices = recipe.invoices.insert().values(due=date(2025, 1, 1))
     write(app, invoices, [{"is_paid": each} for each in (False, False, False, True)])
     disturb(recipe.remind)
 
     run = app.run("remind", threads=1)
     assert (run.items_done, run.items_failed) == (2, 1)
-    assert calls[1] > 1
+    assert (calls[1], calls[2]) == (1, 2)
     assert sorted(mails.values()) == [1, 2]
     assert read(app, recipe.reminders) == [(1, "mail-1"), (2, "mail-2")]
 

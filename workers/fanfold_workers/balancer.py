@@ -116,6 +116,7 @@ class Balancer:
     def _look(self, loops: set[ShardLoop]) -> None:
         store = self._node.store
         runs = traffic.run_states(store, {loop.claim.row.run_id for loop in loops})
+        read_at = time.monotonic()
         self._traffic = Traffic(traffic.active(store))
         self._round_trip = (time.monotonic() - self._looked_at) / 2  # of those two queries
         offers = self._offers(loops)
@@ -129,7 +130,7 @@ class Balancer:
             if run.revision != row.revision:
                 loop.ask_to_leave()  # which a long row may keep it from, so it may still split
             if run.rest_seconds > 0 and row.kind == "work":
-                loop.ask_to_rest(run.rest_seconds)
+                loop.ask_to_rest(read_at - run.rested_seconds, self._looked_at + run.rest_seconds)
                 continue
             going.append(loop)
         self._ask_for_turns(going)

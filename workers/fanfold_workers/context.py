@@ -93,12 +93,16 @@ class Context(RunContext[Params]):
             raise UsageError("Pass ctx.idempotency_key() the batch's item that the key is for.")
         else:
             identity = self._batch.page.identity(item)
-        return key_for(row, self._facts.follows_stamps and not is_one_call, identity)
+        return key_for(occasion_of(row, self._facts.follows_stamps and not is_one_call), identity)
 
 
-def key_for(row: ClaimRow, follows_stamps: bool, identity: str) -> str:
+def occasion_of(row: ClaimRow, follows_stamps: bool) -> str:
+    """What all the idempotency keys of a shard have in common."""
     # Manual runs can share an instant, and each is an occasion of its own.
     slot = row.token if row.run_origin == "manual" else row.scheduled_for.astimezone(UTC)
     # Under since= a later run may finish this one's rows, so their stamps are the occasion.
-    parts = (row.namespace, row.job, "" if follows_stamps else str(slot), row.kind, identity)
-    return hashlib.sha256("\n".join(parts).encode(errors="surrogatepass")).hexdigest()[:32]
+    return "\n".join((row.namespace, row.job, "" if follows_stamps else str(slot), row.kind))
+
+
+def key_for(occasion: str, identity: str) -> str:
+    return hashlib.sha256(f"{occasion}\n{identity}".encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,6 +1,7 @@
 """The ways in which a worker's time with a shard ends."""
 
 import logging
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -55,7 +56,8 @@ def hand_back(node: Node, claim: Claim, delay: float = 0, why: str | None = None
 def rest_job(node: Node, claim: Claim, error: RetryAfter) -> None:
     """Have every shard of the job wait as this one's handler asked."""
     if error.seconds and error.rests_job and claim.row.kind == "work":
-        persistently(node, lambda: rests.begin(node.store, claim.row.job_id, error.seconds))
+        now, job_id = time.monotonic(), claim.row.job_id
+        persistently(node, lambda: rests.begin(node.store, job_id, now, now + error.seconds))
 
 
 class Culprit(NamedTuple):

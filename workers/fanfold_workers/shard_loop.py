@@ -371,7 +371,7 @@ class ShardLoop:
         self._leaving.set()
         self._woken.set()
 
-    def ask_to_rest(self, seconds: float) -> None:
+    def ask_to_rest(self, began: float, until: float) -> None:
         self.ask_to_leave()
 
     def ask_to_take_turns(self) -> bool:

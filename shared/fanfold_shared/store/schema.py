@@ -98,6 +98,7 @@ jobs = Table(
     Column("definition", JSON, nullable=False),  # from the code of the process that started last
     Column("overrides", JSON, nullable=False),  # set by operators, or learned as it runs
     *_rate_bookings(),
+    Column("rest_began", Double, nullable=False, server_default="0"),  # with the refused call
     Column("rest_until", Double, nullable=False, server_default="0"),  # as `RetryAfter` asked
     Column("due_at", Double),  # when a ticker should next look at the schedule
     Column("follows", String(200)),  # the job that its schedule is After

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 from fanfold_shared.sources import BatchTransaction, Page, Position, Walk
 from fanfold_workers.calls.call import Call
-from fanfold_workers.calls.window import Window, fingerprints
+from fanfold_workers.calls.fingerprints import fingerprints
+from fanfold_workers.calls.window import Window
 
 
 class Unanswered(Exception):
@@ -13,6 +14,14 @@ class Unanswered(Exception):
 
     def __init__(self, page: Page) -> None:
         self.page = page
+
+
+class RowKeepsChanging(Exception):
+    def __init__(self) -> None:
+        super().__init__(
+            "The row changed during each of its calls. Select only the columns that the call and "
+            "the handler need, and leave out any that the call itself changes."
+        )
 
 
 class AnsweredWalk:

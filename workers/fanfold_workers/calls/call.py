@@ -3,6 +3,7 @@
 import asyncio
 import math
 import threading
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NoReturn
 
@@ -11,7 +12,7 @@ from fanfold_shared.model.rows import ClaimRow
 from fanfold_shared.runtime.run_context import RunContext, RunFacts
 from fanfold_shared.sources import Page
 from fanfold_workers.calls.results import Result
-from fanfold_workers.context import key_for
+from fanfold_workers.context import key_for, occasion_of
 
 # The event loop changes it, except that the shard's thread may make an answered call new again.
 State = Literal["new", "queued", "out", "backing_off", "answered", "failed"]
@@ -35,7 +36,7 @@ class Call:
     queue: "Queue"
     state: State = "new"
     turn: int = 0  # a shard's calls start in this order
-    is_urgent: bool = False  # the cursor waits for it, so it starts even when others may not
+    is_urgent: bool = False
     attempts: int = 0
     began: float = 0.0
     task: asyncio.Task[None] | None = None
@@ -52,6 +53,8 @@ class Queue:
     """What a shard's thread and the event loop share. Each number has only one writer."""
 
     woken: threading.Event = field(default_factory=threading.Event)
+    # Each call gets a copy, which has the fields for its logs and nothing that another call set.
+    context: Context = field(default_factory=copy_context)
     retries_in_place: bool = True
     is_stopped: bool = False
     waiting: list[Call] = field(default_factory=list)  # a heap
@@ -77,7 +80,7 @@ class CallContext(RunContext):
 
     def __init__(self, facts: RunFacts, row: ClaimRow, page: Page) -> None:
         super().__init__(facts, _no_database)
-        self._row = row
+        self._occasion = occasion_of(row, facts.follows_stamps)
         self._page = page
 
     @property
@@ -94,4 +97,4 @@ class CallContext(RunContext):
 
     def idempotency_key(self, item: Any) -> str:
         """The same whenever this item is done again, and the same as in the handler."""
-        return key_for(self._row, self._facts.follows_stamps, self._page.identity(item))
+        return key_for(self._occasion, self._page.identity(item))

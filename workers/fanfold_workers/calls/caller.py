@@ -25,12 +25,11 @@ LONGEST_WAIT_SECONDS = 2.0  # a longer rest or backoff is spent without a thread
 # After so many failures in a row it may be an outage, which only the tables can tell. So failures
 # go there at once, and each shard makes one call at a time.
 _DOUBTFUL_FAILURES = 10
-_PACING_SECONDS = 0.02  # starts may catch up by this much, as timers fire late
 
 
 class Caller:
     def __init__(
-        self, job: Job, tell_of_rest: Callable[[float], object], clean_up: Callable[[], None]
+        self, job: Job, tell_of_rest: Callable[[float, float], None], clean_up: Callable[[], None]
     ) -> None:
         self.meter = Meter(time.monotonic())
         self.meter.most = running.most_tasks()
@@ -44,8 +43,11 @@ class Caller:
         self._is_watching = False
         self._turns = count()
         self._timer: asyncio.TimerHandle | None = None
-        self._next_start = 0.0
         self._result_bytes = 0.0  # the recent mean
+
+    @property
+    def suspects_outage(self) -> bool:
+        return self.meter.failures_in_a_row >= _DOUBTFUL_FAILURES
 
     def submit(self, calls: Iterable[Call]) -> None:
         for call in calls:
@@ -55,8 +57,11 @@ class Caller:
         self.start_calls()
 
     def hurry(self, calls: Iterable[Call]) -> None:
+        """The cursor waits for these, so they start even when others may not."""
         for call in calls:
             call.is_urgent, call.turn = True, -1
+            if call.state == "new":
+                self._enqueue(call)
         for queue in self.queues:
             heapq.heapify(queue.waiting)
         self.start_calls()
@@ -64,18 +69,13 @@ class Caller:
     def withdraw(self, queue: Queue) -> None:
         """Take back its calls that have not started."""
         for call in queue.waiting:
-            call.state = "new"
+            call.state, call.is_urgent = "new", False
         queue.waiting.clear()
 
     def end_retries(self, queue: Queue) -> None:
         queue.retries_in_place = False
         for call in list(queue.backing_off):
             self._after_backoff(call)
-
-    def hear_of_rest(self, until: float) -> None:
-        now = time.monotonic()
-        if until > now:
-            self.meter.hear_of_rest(now, until - now)
 
     def set_share(self, share: float) -> None:
         self.share = share
@@ -90,19 +90,10 @@ class Caller:
         heapq.heappush(call.queue.waiting, call)
 
     def start_calls(self) -> None:
-        meter, now = self.meter, time.monotonic()
-        if now < meter.rest_until:
-            return self._start_later(meter.rest_until - now)
-        meter.resume(now)
-        most, gap = min(meter.limit.calls, meter.most, self.share), meter.gap
+        now = time.monotonic()
         while queue := self._next_queue():
-            if meter.in_flight + 1 > most:
-                meter.was_limited |= most == meter.limit.calls
-                return None
-            if self._next_start > now:
-                meter.was_limited = True
-                return self._start_later(self._next_start - now)
-            self._next_start = max(self._next_start, now - _PACING_SECONDS) + gap
+            if wait := self.meter.wait_to_start(now, self.share):
+                return None if wait == math.inf else self._start_later(wait)
             self._start(heapq.heappop(queue.waiting), now)
         return None
 
@@ -122,8 +113,7 @@ class Caller:
             if queue.waiting and queue.started < queue.booked and not queue.is_stopped:
                 coming = (len(queue.out) + 1) * self._result_bytes
                 has_room = (queue.bytes_in - queue.bytes_out + coming) * len(queues) < MOST_BYTES
-                is_healthy = self.meter.failures_in_a_row < _DOUBTFUL_FAILURES
-                if (has_room and is_healthy) or queue.waiting[0].is_urgent:
+                if (has_room and not self.suspects_outage) or queue.waiting[0].is_urgent:
                     return queue
             queues.rotate()
         return None
@@ -136,7 +126,7 @@ class Caller:
             queue.woken.set()
         self.queues.rotate()
         self.meter.started(now)
-        call.task = self._loop.create_task(self._make(call, now))
+        call.task = self._loop.create_task(self._make(call, now), context=queue.context.copy())
         if not self._is_watching:
             self._cancel_overdue()
 
@@ -192,11 +182,11 @@ class Caller:
 
     def _after_refusal(self, call: Call, seconds: float) -> None:
         now = time.monotonic()
-        self.meter.refused(now, seconds)
+        self.meter.refused(call.began, now, seconds)
         self._enqueue(call)
         if seconds and now + 0.9 * seconds > self._told_until:
             self._told_until = now + seconds
-            self._tell_of_rest(seconds)
+            self._tell_of_rest(call.began, now + seconds)
 
     def _after_failure(self, call: Call, error: BaseException, began: float) -> None:
         if isinstance(error, Permanent):  # the service is well, and has judged the row
@@ -219,7 +209,7 @@ class Caller:
         self._loop.call_later(wait or 0, self._after_backoff, call)
 
     def _may_retry(self, call: Call) -> bool:
-        return call.queue.retries_in_place and self.meter.failures_in_a_row < _DOUBTFUL_FAILURES
+        return call.queue.retries_in_place and not self.suspects_outage
 
     def _after_backoff(self, call: Call) -> None:
         if call.state != "backing_off":

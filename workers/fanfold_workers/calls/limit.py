@@ -15,7 +15,8 @@ _JITTER_SECONDS = 0.02  # a rise that is smaller says nothing of the service
 _SHORTEST_ROUND_SECONDS = 0.05
 _MARGIN = 0.98  # of what the service took before it refused
 _BURST = 0.3  # a guess at the part of a rest that a service lets its callers make up for
-_SLACK = 1.15
+_WINDOW_SLACK = 0.1  # the same for a service that refuses within two windows of a rest
+_SLACK = 1.15  # so that the pace of starts does not keep the calls in flight below their limit
 # Each refusal costs a rest, so the limit then stays put for this many times as long.
 _HOLD = 15
 _LONGEST_HOLD_SECONDS = 60.0
@@ -128,21 +129,34 @@ class Limit(NamedTuple):
 
     def after_refusal(self, seen: Refusal) -> "Limit":
         """A service counts either connections or calls a second, and does not say which."""
-        hold = min(_HOLD * max(seen.rest, self.latency), _LONGEST_HOLD_SECONDS)
-        limit = self._replace(growth=_FIRST_GROWTH, hold=hold, overload=None, refusal=seen)
+        hold = _HOLD * max(seen.rest, self.latency)
+        limit = self._replace(growth=_FIRST_GROWTH, overload=None, refusal=seen)
         if not (seen.taken and seen.rate):  # so there is nothing to measure
             return limit._scaled(0.5)._replace(hold=0, refusal=self.refusal)
-        was_filling = seen.worked < self.latency and seen.in_flight < 0.8 * self.calls
-        was_growing = not self.hold and self.rate == math.inf
-        if not self.latency or (seen.in_flight and (was_filling or was_growing)):
-            return limit._replace(calls=max(round(_MARGIN * seen.in_flight), 1), rate=math.inf)
-        rate, last, span = _MARGIN * seen.rate, self.refusal or seen, max(seen.rest, 1)
+        last, span = self.refusal or seen, max(seen.rest, 1)
         # The same count twice, and in less time than it is taken over, is the quota itself.
         is_quota = seen.worked < span and math.isclose(seen.rate, last.rate, rel_tol=0.05)
-        if self.hold and not is_quota:
+        if self._may_count_connections(seen, is_quota):
+            calls = _MARGIN * min(seen.in_flight, _MARGIN * self.calls if self.hold else math.inf)
+            # That limit seldom changes, and no part of a rest can be made up for under it.
+            hold = min(2 * hold, _LONGEST_HOLD_SECONDS)
+            return limit._replace(calls=max(round(calls), 1), rate=math.inf, hold=hold)
+        rate = _MARGIN * seen.rate
+        if self.hold and span < seen.worked < 2 * span:  # so it may count in fixed windows
+            rate = min(rate, _MARGIN * seen.taken / (seen.worked + _WINDOW_SLACK * span))
+        elif self.hold and not (is_quota or span / 2 < seen.worked <= span):
             # It allows bursts, or its quota has fallen. The sooner it refused, the further off.
             rate = seen.taken / (seen.worked + _BURST * span)
             is_rest_free = math.isclose(seen.sustained, last.sustained, rel_tol=0.02)
             if is_rest_free or seen.worked < seen.rest / 2:
                 hold = min(seen.worked, hold)
+        hold = min(hold, _LONGEST_HOLD_SECONDS)
         return limit._replace(calls=1.5 * rate * self.latency + 1, rate=rate, hold=hold)
+
+    def _may_count_connections(self, seen: Refusal, is_quota: bool) -> bool:
+        if not (self.latency and seen.in_flight):
+            return not self.latency
+        if self.rate < math.inf:  # it refused long before the calls in flight were back to usual
+            return seen.worked < self.latency and seen.in_flight < 0.8 * self.calls
+        # It refused as they grew, or as soon as they were back after a rest.
+        return not self.hold or (seen.taken < 3 * self.calls and not is_quota)

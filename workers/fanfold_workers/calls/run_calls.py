@@ -4,6 +4,8 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -17,9 +19,11 @@ from fanfold_shared.store.work import calls, rests
 from fanfold_workers.calls.caller import Caller
 from fanfold_workers.calls.results import Result
 from fanfold_workers.calls.running import on_loop
+from fanfold_workers.calls.window import TICK_SECONDS
 
 log = logging.getLogger("fanfold")
 _REPORT_SECONDS = 0.5
+_AT_DATABASE = 3  # shards at once, unless one has waited for a tick
 
 
 class RunCalls:
@@ -27,15 +31,29 @@ class RunCalls:
         self.caller = Caller(job, self._tell_of_rest, node.deployment.clean_up)
         self.kept: dict[str, Result] = {}  # by place: results that the tables cannot hold
         self.has_steady_rows = False
+        self.committed_at = time.monotonic()  # by any of its shards
         self._node = node
         self._row = row
         self._ceiling: int | None = None
         self._reported = Counts()
         self._report_at = 0.0
         self._reporting = threading.Lock()
+        self._turns = threading.Semaphore(_AT_DATABASE)
 
-    def _tell_of_rest(self, seconds: float) -> None:
-        in_background(partial(rests.begin, self._node.store, self._row.job_id, seconds), "rest")
+    def _tell_of_rest(self, began: float, until: float) -> None:
+        in_background(
+            partial(rests.begin, self._node.store, self._row.job_id, began, until), "rest"
+        )
+
+    @contextmanager
+    def turn_at_database(self, *, waits: bool = True) -> Iterator[None]:
+        """Shards use the database only in short spells, so a few connections serve them all."""
+        has_turn = self._turns.acquire(timeout=TICK_SECONDS * waits)
+        try:
+            yield
+        finally:
+            if has_turn:
+                self._turns.release()
 
     def allow(self, ceiling: int | None) -> None:
         """Let calls start. Under a ceiling they wait for the next report, which takes a share."""

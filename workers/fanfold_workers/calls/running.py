@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -64,7 +65,9 @@ async def on_thread(
         retirement.cancel()
     else:
         thread = HandlerThread()
-    answer = thread.submit(partial(_without_stop_iteration, function, *arguments))
+    answer = thread.submit(
+        partial(copy_context().run, _without_stop_iteration, function, *arguments)
+    )
     try:
         value = await asyncio.shield(asyncio.wrap_future(answer))
     finally:

@@ -17,8 +17,10 @@ _Chunks = dict[int, list[str]]  # the places in each, by its number
 
 
 class Shelf:
-    def __init__(self, store: Store, run_id: int, upto: Position) -> None:
-        self.unclaimed: dict[str, Result] = {}  # by place: from an earlier owner, and not met yet
+    def __init__(self, store: Store, run_id: int, upto: Position, kept: dict[str, Result]) -> None:
+        # Both by place, and not met yet.
+        self.unclaimed: dict[str, Result] = {}  # from an earlier owner
+        self.kept = kept  # from any of the run's shards in this process
         self._store = store
         self._run_id = run_id
         self._ends = [upto]  # two while it is unknown whether it was divided
@@ -28,12 +30,22 @@ class Shelf:
     def load(self) -> None:
         for number, text in saved_results.read(self._store, self._run_id, self._ends[0]):
             chunk = {
-                place: Result(fingerprint, len(value), text=value)
+                place: Result(fingerprint, len(value), value)
                 for place, fingerprint, value in json.loads(text)
             }
             self._chunks[number] = list(chunk)
             self.unclaimed |= chunk
         self._saved = dict(self.unclaimed)
+
+    def take(self, place: str, fingerprint: str) -> Result | None:
+        found = self.unclaimed.pop(place, None), self.kept.pop(place, None)
+        return next((each for each in found if each and each.fingerprint == fingerprint), None)
+
+    def keep(self, results: Mapping[str, Result]) -> bool:
+        """Hold on to those that cannot be saved, and say whether there are any."""
+        kept = {place: result for place, result in results.items() if not result.is_storable}
+        self.kept |= kept
+        return bool(kept)
 
     def save(self, results: Mapping[str, Result]) -> None:
         """Add those that are not saved yet."""
@@ -58,7 +70,7 @@ class Shelf:
         """Write them for the shard that ends there."""
         written: _Chunks = {}
         for chunk in _in_chunks(results):
-            lines = [[place, each.fingerprint, each.as_text()] for place, each in chunk.items()]
+            lines = [[place, each.fingerprint, each.text] for place, each in chunk.items()]
             number = saved_results.add(change.connection, self._run_id, upto, json.dumps(lines))
             written[number] = list(chunk)
         return written
@@ -97,7 +109,7 @@ def _in_chunks(results: Mapping[str, Result]) -> Iterator[dict[str, Result]]:
     for place, result in results.items():
         if result.is_storable:
             chunk[place] = result
-            size += len(place) + result.size
+            size += len(place) + len(result.fingerprint) + result.size
         if size >= _CHUNK_BYTES:
             yield chunk
             chunk, size = {}, 0

@@ -3,12 +3,15 @@
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from weakref import WeakValueDictionary
 
 from fanfold_shared.runtime.node import Node
 from fanfold_shared.runtime.run_cache import OpenRun
 from fanfold_shared.store.work.shards import Claim
+from fanfold_workers.calls.call import CallContext
 from fanfold_workers.calls.run_calls import RunCalls
+from fanfold_workers.calls.shelf import Shelf
 from fanfold_workers.calls.window import Window
 
 _RUNS_REMEMBERED = 8  # beside those that a thread works on
@@ -33,11 +36,17 @@ class CallStage:
                 self._recent.append(calls)
             return calls
 
+    def new_window(self, run: OpenRun, claim: Claim) -> Window:
+        calls = self.of_run(run, claim)
+        shelf = Shelf(self._node.store, claim.row.run_id, claim.upto, calls.kept)
+        context = partial(CallContext, run.facts, claim.row)
+        return Window(calls.caller, run.walk(run.source(claim)), shelf, context)
+
     @property
     def has_room_aside(self) -> bool:
         return len(self._aside) < _MOST_SLOW_CALLS
 
-    def hold_aside(self, claim: Claim) -> None:
+    def hold_aside(self, run: OpenRun, claim: Claim, window: Window) -> None:
         """Wait for a slow call on a thread of its own, and then do its batch there."""
 
         def hold() -> None:
@@ -46,6 +55,7 @@ class CallStage:
             finally:
                 self._aside.discard(thread)
 
+        self.handed_on[claim.id] = run, window
         thread = threading.Thread(target=hold, name="fanfold-slow-call", daemon=True)
         self._aside.add(thread)
         thread.start()

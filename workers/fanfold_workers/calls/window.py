@@ -9,51 +9,39 @@ from itertools import islice
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.sources import Page, Position, Walk
 from fanfold_shared.sources.calls import CallOptions
-from fanfold_workers.calls import results
 from fanfold_workers.calls.call import Call, CallContext, Queue, Reading
 from fanfold_workers.calls.caller import MOST_BYTES, Caller
+from fanfold_workers.calls.fingerprints import fingerprints
 from fanfold_workers.calls.results import Result
 from fanfold_workers.calls.running import on_loop
 from fanfold_workers.calls.shelf import Shelf
 
+# A result is committed or saved within two of these, which is all that a crash can lose.
+TICK_SECONDS = 0.4
 _READING_SECONDS = 0.1  # with small parents there is a query for each, and batches must go on
 _MOST_ROWS = 100_000  # in a process, since each takes some memory however small it is
 _STEADY_READS = 3
-_SAVING_SECONDS = 0.4
-
-
-def fingerprints(page: Page) -> list[tuple[str, int]]:
-    """With each row's size. Only rows of a database can change."""
-    is_fixed = not page.can_change
-    contents = map(results.contents, page.items)
-    return [("" if is_fixed else results.fingerprint(each), len(each)) for each in contents]
 
 
 class Window:
     def __init__(
-        self,
-        caller: Caller,
-        walk: Walk,
-        shelf: Shelf,
-        kept: dict[str, Result],
-        context: Callable[[Page], CallContext],
-        cursor: Position,
+        self, caller: Caller, walk: Walk, shelf: Shelf, context: Callable[[Page], CallContext]
     ) -> None:
-        """`kept` has the results that earlier shards of this process could not save."""
         self.line: list[Call] = []  # in the source's order
         self.calls: dict[str, Call] = {}  # by place. After `read_again`, not all are in the line.
         self.queue = Queue()
         self.shelf = shelf
-        self.frontier = cursor  # it has read up to here
+        self.frontier: Position = None  # it has read up to here
         self.has_ended = False
         self.rows_allowed = math.inf  # in the line, from now on
         self.is_closing = False
         self.may_go_on = True  # whether its thread may take the run's next shard
         self.first_call: CallOptions | None = None
         self._began = time.monotonic()
+        self.save_at = self._began + TICK_SECONDS
         self._caller = caller
         self._walk, walk.is_for_calls = walk, True
-        self._kept = kept
+        self._unsaved: set[str] = set()  # the places that had results at the last tick
         self._context = context
         self._answered = 0  # at the line's head, as far as is known
         self._row_bytes = 0
@@ -61,14 +49,20 @@ class Window:
 
     # Filling it.
 
+    def open(self, cursor: Position) -> None:
+        self.shelf.load()
+        self.frontier = cursor
+
+    def wants_rows(self, wanted: int) -> bool:
+        """Whether half of so many calls have started. Its thread is woken when they have."""
+        self.queue.low_water = wanted // 2
+        return len(self.queue.waiting) <= wanted // 2 and not self.has_ended
+
     def read_ahead(self, upto: Position, wanted: int, most: float, attempts: int) -> None:
-        """Read until `wanted` calls wait for their turn, or the line has `most` rows."""
+        """Read until `wanted` more calls wait for their turn, or the line has `most` rows."""
         queue, began = self.queue, time.monotonic()
-        queue.low_water = wanted // 2
         shards = max(len(self._caller.queues), 1)
         most = min(most, self.rows_allowed, _MOST_ROWS / shards)
-        if len(queue.waiting) > queue.low_water:
-            return
         new: list[Call] = []
         try:
             while not self.has_ended and len(new) < wanted and len(self.line) < most:
@@ -112,13 +106,13 @@ class Window:
                 call.row = row
             else:
                 call = self.calls[place] = Call(place, row, self.queue, attempts=attempts)
-                if found := self.shelf.unclaimed.pop(place, None) or self._kept.pop(place, None):
+                if found := self.shelf.take(place, fingerprint):
                     self._answer(call, found)
             if call.state == "answered" and call.result and call.result.fingerprint != fingerprint:
                 self.queue.bytes_out += call.result.size
                 call.state, call.result = "new", None
             if not page.call:  # only some of the parents' sources have a `.map`
-                self._answer(call, Result(fingerprint, 0))
+                self._answer(call, Result.of(None, fingerprint))
             if call.state == "new":
                 new.append(call)
             self.line.append(call)
@@ -208,22 +202,23 @@ class Window:
     def results(self) -> dict[str, Result]:
         return {place: call.result for place, call in self.calls.items() if call.result}
 
+    def save_if_due(self) -> None:
+        """Those results that were already waiting at the last tick."""
+        if (now := time.monotonic()) >= self.save_at:
+            results, self.save_at = self.results(), now + TICK_SECONDS
+            self.shelf.save({place: results[place] for place in self._unsaved & results.keys()})
+            self._unsaved = set(results)
+
     # Emptying it.
 
     def close(self) -> None:
-        """Start no row past the last that has started. Those before it are still finished."""
-
-        def trim() -> None:
-            self._caller.withdraw(self.queue)
-            self._caller.end_retries(self.queue)
+        """Read no more rows, and take back the calls that have not started."""
+        if not self.is_closing:
+            on_loop(self._caller.withdraw, self.queue)
+            on_loop(self._caller.end_retries, self.queue)
             begun = (n for n, call in enumerate(self.line, 1) if call.state != "new")
             count = max(begun, default=0)
-            count += len(self.unit_at(count - 1)) - 1 if count else 0
-            del self.line[count:]
-            self._caller.submit(self.line)
-
-        if not self.is_closing:
-            on_loop(trim)
+            del self.line[count + len(self.unit_at(count - 1)) - 1 if count else 0 :]
             self.is_closing = self.has_ended = True
             self.rows_allowed = min(self.rows_allowed, len(self.line))
 
@@ -232,16 +227,16 @@ class Window:
         self.read_again(self.frontier)
         self.is_closing, self.has_ended, self.rows_allowed = True, True, 0
 
-    def stop(self, meanwhile: Callable[[], None]) -> None:
+    def stop(self) -> None:
         """Start nothing more, and wait for the calls that are out."""
         queue = self.queue
         queue.is_stopped = True
         on_loop(self._caller.end_retries, queue)
         while queue.out:
-            if not queue.woken.wait(_SAVING_SECONDS):
-                with suppress(Exception):
-                    meanwhile()
+            queue.woken.wait(TICK_SECONDS)
             queue.woken.clear()
+            with suppress(Exception):
+                self.save_if_due()
         if queue in self._caller.queues.copy():
             on_loop(self._caller.queues.remove, queue)
 

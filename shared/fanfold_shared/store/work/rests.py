@@ -4,6 +4,8 @@ Settling queues none of its shards, one that was queued already is handed back w
 and each balancer tells the shards that are running.
 """
 
+import time
+
 from fanfold_shared.store import registry
 from fanfold_shared.store.core import REVISED, Change, Store
 from fanfold_shared.store.registry import LockedJob
@@ -12,11 +14,14 @@ from fanfold_shared.store.registry import LockedJob
 _RENEWED_SECONDS = 10.0
 
 
-def begin(store: Store, job_id: int, seconds: float) -> None:
+def begin(store: Store, job_id: int, began: float, until: float) -> None:
+    """Both are on this process's monotonic clock. `began` is when the refused call was made."""
     with store.change() as change:
         job = registry.lock(change, job_id)
-        if job.now + seconds > job.row.rest_until:
-            registry.write(change, job.id, rest_until=job.now + seconds)
+        offset = job.now - time.monotonic()
+        if until + offset > job.row.rest_until:
+            first = {"rest_began": began + offset} if job.row.rest_until < began + offset else {}
+            registry.write(change, job.id, rest_until=until + offset, **first)
             change.notifications.add(REVISED)
 
 

@@ -35,6 +35,7 @@ _RUNS = select(
     .exists()
     .label("has_ready"),
     select(jobs.c.rest_until - NOW).where(jobs.c.id == runs.c.job_id).label("rest_seconds"),
+    select(NOW - jobs.c.rest_began).where(jobs.c.id == runs.c.job_id).label("rested_seconds"),
 ).where(runs.c.id.in_(bindparam("ids", expanding=True)))
 _IN_LANES = (
     select(shards.c.id, shards.c.lane)
@@ -78,6 +79,7 @@ class RunStatus(Protocol):
     state: RunState
     has_ready: bool  # work that could be queued now
     rest_seconds: float  # until its job's rest ends, and negative after that
+    rested_seconds: float  # since the call that was refused
 
 
 class QueuedShard(Protocol):
