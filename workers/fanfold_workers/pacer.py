@@ -2,7 +2,7 @@
 
 A job that spends little time in its database is not reported, and so pays nothing for this. On a
 busy machine any statement may be slow, so it takes one of these to call a job *heavy*: batches
-that ran alone, a handler's statements that took long, or a load that lasts.
+that ran alone, several in a row whose statements took long, or a load that lasts.
 """
 
 import hashlib
@@ -28,7 +28,7 @@ log = logging.getLogger("fanfold")
 HEAVY_SHARE = 1 / 3
 HEAVY_SECONDS = 0.1  # in the database, before a job may be called heavy
 LIGHT_SECONDS = 0.03  # of scouting, before it may be called light
-_LASTING_SECONDS = 1.5
+_LASTING_SECONDS = 3.0
 _REPORT_SECONDS = 0.1
 _REPORTS_A_SECOND = 20  # at most, for one job from the whole fleet
 _UNREPORTED_SECONDS = 1.0  # how often a job that is not reported is looked at
@@ -82,6 +82,7 @@ class Meter:
         self.changed_at = -math.inf  # when a report last changed the job's threads
         self.is_known = False  # whether the job is heavy or light
         self.last_share = 0.0
+        self.long_batches = 0  # in a row, whose handlers' statements took long
         self.scouting = threading.Lock()
         self._store = store
         self._gauges = gauges

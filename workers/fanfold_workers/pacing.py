@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from fanfold_shared.model.pace import Usage
+from fanfold_shared.model.pace import PERIOD_SECONDS, Usage
 from fanfold_shared.runtime.loop import in_background
 from fanfold_shared.store.work.shards import Claim
 from fanfold_workers.attempt import Outcome
@@ -17,7 +17,8 @@ from fanfold_workers.unit_of_work import Deadlock, GaveWay
 
 _HARMLESS_ROWS = 32
 _HARMLESS_SHARE = 0.1
-_LONG_BATCH_SECONDS = 1.0
+_LONGEST_TURN_SECONDS = 1.0
+_LONG_BATCHES_IN_A_ROW = 3
 
 
 class Pacing:
@@ -44,7 +45,7 @@ class Pacing:
         may_harm = rows > _HARMLESS_ROWS and meter.last_share >= _HARMLESS_SHARE
         if may_harm and not (self._pace or meter.is_known):
             began = time.monotonic()
-            self._is_scout = meter.scouting.acquire(timeout=_LONG_BATCH_SECONDS)
+            self._is_scout = meter.scouting.acquire(timeout=_LONGEST_TURN_SECONDS)
             self._counted_upto += time.monotonic() - began
             meter.is_known |= not self._is_scout
             if meter.is_known:
@@ -72,7 +73,7 @@ class Pacing:
         if self._is_scout and seconds >= LIGHT_SECONDS:
             self._meter.is_known = True
             self._end_turn()
-        elif self._pace and seconds > _LONG_BATCH_SECONDS:
+        elif self._pace and seconds > PERIOD_SECONDS:
             self._counted_upto += seconds
             self._database_seconds += inside
             pace = self._meter.pace if self.is_outdated else self._pace
@@ -93,7 +94,10 @@ class Pacing:
         self._database_seconds = 0.0
         # A first batch has one row, and pays for connecting.
         was_long = footprint.handler_seconds >= HEAVY_SECONDS and usage.rows > 1
-        evidence = self._meter.scouted(usage) if self._is_scout else usage if was_long else None
+        self._meter.long_batches = (self._meter.long_batches + 1) * was_long
+        evidence = usage if self._meter.long_batches >= _LONG_BATCHES_IN_A_ROW else None
+        if self._is_scout:
+            evidence = self._meter.scouted(usage)
         self._meter.count(self._claim, self._pace, usage, evidence)
         self._counted_upto = time.monotonic()
 

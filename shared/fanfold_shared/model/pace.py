@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 Cause = Literal["load", "locks", "replica"]
 
-_PERIOD_SECONDS = 0.25  # the least that threads are measured for
+PERIOD_SECONDS = 0.25  # the least that threads are measured for
 MOST_LAG_SECONDS = 1.5
 FEWEST_SESSIONS = 1 / 16
 _LAG_STEP_SECONDS = 0.5
@@ -154,7 +154,7 @@ class DatabasePace(BaseModel):
         has_enough = measured and sum(job.usage.batches - job.busy_threads for job in measured) >= 0
         if is_new or newcomers or any(moved):
             self.experiment = None
-        elif has_enough and (now - self.since >= _PERIOD_SECONDS or self._has_failed(measured)):
+        elif has_enough and (now - self.since >= PERIOD_SECONDS or self._has_failed(measured)):
             self._end_period(measured, now)
         else:
             return
@@ -197,6 +197,9 @@ class DatabasePace(BaseModel):
     def _end_period(self, jobs: list[JobPace], now: float) -> None:
         threads, slowdown = _against_last(jobs)
         tried, self.experiment = self.experiment, None
+        if sum(job.usage.share * job.threads for job in jobs) < self.sessions / _LIGHT:
+            # The rows now wait elsewhere, so the two periods cannot be compared.
+            tried, slowdown, self.experiment_at = None, 1, now + _SETTLING_SECONDS
         if tried and not _is_better(tried, threads, slowdown, self._worth):
             self.rest = min(2 * self.rest, _LONGEST_REST)
             self.experiment_at = now + self.rest
