@@ -71,11 +71,13 @@ def _summaries(
     for job_id, slot in slots_used_after(connection, ids, to_datetime(rows[0].now)) if rows else ():
         used[job_id].add(slot)
     summaries = ((row, _summary(row, past[row.id], used[row.id])) for row in rows)
-    return [_with_awaited(connection, row, summary) for row, summary in summaries]
+    return [_as_follower(connection, row, summary) for row, summary in summaries]
 
 
-def _with_awaited(connection: Connection, row: JobWithSuccess, summary: JobSummary) -> JobSummary:
-    """Once some of the jobs that it is After have succeeded, say which have not."""
+def _as_follower(connection: Connection, row: JobWithSuccess, summary: JobSummary) -> JobSummary:
+    """It has the zone of the jobs that it is After, and says which of them it still awaits."""
+    if row.follows:
+        summary.zone = str(job_schedule.zone_of(job_schedule.head_on(connection, row)))
     names = upstream.awaited(connection, row) if row.follows == registry.SEVERAL else []
     if not 0 < len(names) < len(registry.upstream_of(row.definition | row.overrides)):
         return summary

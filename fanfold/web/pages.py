@@ -62,6 +62,7 @@ def _job_page(
         400 if faults else 200,
         job=found,
         calendar=calendar,
+        at=at,
         runs=status.runs(app.store, name, limit=_RECENT_RUNS),
         events=status.job_events(app.store, name, limit=_RECENT_RUNS),
         fields=forms.fields_of(code[name]) if name in code else None,

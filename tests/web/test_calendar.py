@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-from fanfold import Cron, Delay, Every, status
+from fanfold import After, Cron, Delay, Every, status
 from fanfold_shared.schedules import behind
 from fanfold_shared.store.scheduling import job_schedule
 from tests.status import history
@@ -170,3 +170,13 @@ def test_schedules_with_no_times_of_their_own_show_their_runs(small_app, start_f
     shown = status.calendar(small_app.store, "poll", run.scheduled_for)
     assert run.id in [slot.run_id for slot in shown.slots]
     assert shown.is_timetable == isinstance(schedule, Every)
+
+
+def test_a_follower_has_the_slots_and_the_zone_of_its_first_job(small_app, open_dashboard):
+    small_app.job(name="pay", schedule=NIGHTLY)(lambda ctx: None)
+    small_app.job(name="report", schedule=After("pay"))(lambda ctx: None)
+    history.register(small_app)
+    client = open_dashboard(small_app)
+    shown = client.get("/api/jobs/report/slots?at=2025-06-11").json()
+    assert datetime.fromisoformat(shown["slots"][0]["at"]) == night(1)
+    assert "In America/New_York" in client.get("/jobs/report").text

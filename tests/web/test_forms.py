@@ -36,7 +36,7 @@ class Params(BaseModel):
 
 
 def stored_params(app):
-    (run,) = status.runs(app.store).items
+    run = status.runs(app.store).items[0]
     return app.get_job("bill").parse_params(control.find(app.store, run.id).params)
 
 
@@ -48,6 +48,9 @@ def test_params_arrive_as_typed_and_each_fault_stands_beside_its_field(user):
     wrong = {"amounts": '[1, "x"]', "share": "7", "count": "many", "extra": "{"}
     for name, text in wrong.items():
         user.fill(page.locator(f"[name='param.{name}']"), text)
+    user.press("Dry run")
+    app.trigger("bill").cancel()
+    user.until_shown("cancelled", "#runs")  # so the page of a refused form stays live
     user.press("Trigger")
     for name, words in zip(wrong, ("item 2", "less than", "integer", "JSON"), strict=True):
         field = page.locator(f"[name='param.{name}']")

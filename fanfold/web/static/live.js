@@ -1,5 +1,5 @@
 // Keeps a page current by patching it in place, so that focus, open nodes and scroll all stay.
-//   main[data-live]    is fetched again and again
+//   main[data-live]    is fetched again and again, from that address or else from the page's own
 //   [data-src]         gets its children from that address, unless it is in a closed <details>
 //   [data-keep]        is left alone, since the user may be typing in it
 "use strict";
@@ -93,7 +93,7 @@ async function refresh() {
   const began = performance.now();
   let pause = SHORTEST_PAUSE_MS;
   try {
-    const page = await fetchPage(location.href);
+    const page = await fetchPage(main.dataset.live || location.href);
     patch(main, page.querySelector("main"));
     document.title = page.title;
     for (const part of main.querySelectorAll("[data-src]")) await fill(part);
