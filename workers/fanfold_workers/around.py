@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from fanfold_shared.model import tracing
+from fanfold_shared.model import actors, tracing
 from fanfold_shared.model.retry import RetryAfter
 from fanfold_shared.runtime.consumer import about
 from fanfold_shared.runtime.deployment import Wrapper
@@ -33,7 +33,8 @@ def observed(
 
 def _traced(run: OpenRun, claim: Claim, attempt: Callable[[], "Outcome"]) -> "Outcome":
     fields = about(claim)
-    with logging_with(fields):
+    job = actors.Actor(f"the job {run.job.name}", f"run {claim.row.run_id}")
+    with logging_with(fields), actors.acting(job):
         if not tracing.is_set_up():
             return attempt()
         with tracing.span(f"process {run.job.name}", fields, run.trigger_span) as span:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fanfold_shared.model import limits
 from fanfold_shared.model.errors import Postponed, UsageError
 from fanfold_shared.runtime.consumer import Consumer
 from fanfold_shared.runtime.log_fields import kept_in
@@ -16,6 +15,7 @@ from fanfold_shared.runtime.run_cache import OpenRun, OpenRuns
 from fanfold_shared.runtime.run_logs import Lines
 from fanfold_shared.sources.calls import NeedsCalls
 from fanfold_shared.store.work.shards import Claim
+from fanfold_workers import long_calls
 from fanfold_workers.balancer import Balancer
 from fanfold_workers.estimates import Estimates
 from fanfold_workers.handler_thread import HandlerThread
@@ -25,8 +25,6 @@ from fanfold_workers.shard_loop import ShardLoop
 if TYPE_CHECKING:
     from fanfold_workers.calls.stage import CallStage
     from fanfold_workers.calls.window import Window
-
-_STUCK_SECONDS = 3.0  # then a batch's stack is reported
 
 
 class Worker:
@@ -113,19 +111,9 @@ class Worker:
 
     def _activity(self) -> list[dict[str, Any]]:
         """What each busy thread is doing, for operators."""
-        activity = []
-        for loop in self._loops.copy():
-            if attempt := loop.attempt:
-                seconds, key = attempt.busy_for(), loop.key_in_hand(attempt)
-                stack = attempt.stack() if seconds > _STUCK_SECONDS else None
-                activity.append(
-                    {
-                        "shard": loop.claim.id,
-                        "slot": loop.claim.owner.thread,
-                        "key": key and limits.storable(key, limits.NAME_CHARACTERS),
-                        "batch_seconds": round(seconds, 3),
-                        "row_seconds": loop.row_seconds,
-                        "stack": stack and limits.storable(stack, 2 * limits.LABEL_CHARACTERS),
-                    }
-                )
-        return activity
+        busy = [
+            long_calls.activity_of(loop.claim, attempt, loop.key_in_hand(attempt), loop.row_seconds)
+            for loop in self._loops.copy()
+            if (attempt := loop.attempt)
+        ]
+        return busy + long_calls.activity_of_abandoned(self._node)

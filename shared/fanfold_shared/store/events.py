@@ -68,7 +68,8 @@ def of_run(
     by: Actor | None = None,
     at: float | None = None,
 ) -> None:
-    record(change, kind, message, job_id=run.job_id, run_id=run.id, by=by, at=at)
+    """What a person did is also an event of the run's job."""
+    record(change, kind, message, job_id=run.job_id if by else None, run_id=run.id, by=by, at=at)
 
 
 def is_repeat(change: Change, job_id: int, by: Actor) -> bool:

@@ -99,17 +99,16 @@ def bury(store: Store, node: str, silence: float) -> int:
 
 def _tell_of_loss(change: Change, node: str, member: Silence | None) -> None:
     held = change.execute(
-        select(runs.c.id, runs.c.job_id, func.count().label("shards"))
-        .join_from(shards, runs, runs.c.id == shards.c.run_id)
+        select(shards.c.run_id.label("id"), func.count().label("shards"))
         .where(shards.c.state == "running", shards.c.owner == node)
-        .group_by(runs.c.id, runs.c.job_id)
+        .group_by(shards.c.run_id)
     ).all()
     name = f"{member.pid} on {member.host}" if member else node
     news = f"Process {name} died or froze."
     for run in held:
         taken = "Its shard was" if run.shards == 1 else f"Its {run.shards} shards were"
         message = f"{news} {taken} taken back, to go on from the last commit."
-        events.record(change, "worker_lost", message, job_id=run.job_id, run_id=run.id)
+        events.record(change, "worker_lost", message, run_id=run.id)
     if member:
         ids = ", ".join(str(run.id) for run in held)
         work = f" It was working on run{'s' * (len(held) > 1)} {ids}." if held else ""

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from sqlalchemy import ColumnElement, Connection, Select, select
+from sqlalchemy import Connection, Select, select
 
 from fanfold_shared.model.rows import RunRow
 from fanfold_shared.store.events import Kind
@@ -25,14 +25,12 @@ def of_run(connection: Connection, run_id: int, before: int, most: int) -> list[
 
 
 def of_job(connection: Connection, job_id: int, before: int, most: int) -> list[EventRow]:
-    """Of its runs' events, only what people did."""
-    is_wanted = events.c.run_id.is_(None) | events.c.actor.is_not(None)
-    return _newest(connection, before, most, events.c.job_id, job_id, is_wanted)
+    return _newest(connection, before, most, events.c.job_id, job_id)
 
 
 def of_fleet(connection: Connection, namespace: str, since: float, most: int) -> list[EventRow]:
-    query = select(events).filter_by(job_id=None, namespace=namespace)
-    newest = query.order_by(events.c.job_id.desc(), events.c.id.desc()).limit(most)
+    query = select(events).filter_by(run_id=None, job_id=None, namespace=namespace)
+    newest = query.order_by(events.c.run_id.desc(), events.c.id.desc()).limit(most)
     return [event for event in connection.execute(newest) if event.created_at > since]
 
 
@@ -51,14 +49,9 @@ def triggered(connection: Connection, job_id: int, before: int, most: int) -> li
 
 
 def _newest(
-    connection: Connection,
-    before: int,
-    most: int,
-    column: Any,
-    value: int,
-    *which: ColumnElement[bool],
+    connection: Connection, before: int, most: int, column: Any, value: int
 ) -> list[EventRow]:
-    query = select(events).where(events.c.id < before, *which)
+    query = select(events).where(events.c.id < before)
     return list(connection.execute(_by_index(query, column, value).limit(most)))
 
 
