@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import httpx
@@ -129,7 +130,8 @@ def test_a_guesser_is_slowed_and_real_users_get_in(team, monkeypatch):
         clock.monotonic = lambda: seconds
         assert await ask("2001:db8::1", bearer(BOB)) == 200
 
-    asyncio.run(check())
+    with ThreadPoolExecutor() as pool:  # this thread may have the browser's event loop
+        pool.submit(asyncio.run, check()).result()
 
 
 def test_the_host_applications_user_is_let_in_by_name(team, host_app):
@@ -184,6 +186,6 @@ def test_a_request_that_is_repeated_acts_once_however_late(team, open_dashboard)
     told = [event.kind for event in status.run(team.store, run.id).events]
     assert told[2:] == ["paused", "resumed", "cancelled", "retried"]
 
-    ends = [client.post("/jobs/pay", data=once | {"param.cents": n}) for n in (1, 1, 2)]
+    ends = [client.post("/jobs/pay", data=once | {"param.cents": n, "extra": "on"}) for n in (1, 1, 2)]
     same, again, changed = (end.headers["location"] for end in ends)
     assert same == again != changed
