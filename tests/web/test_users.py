@@ -186,6 +186,8 @@ def test_a_request_that_is_repeated_acts_once_however_late(team, open_dashboard)
     told = [event.kind for event in status.run(team.store, run.id).events]
     assert told[2:] == ["paused", "resumed", "cancelled", "retried"]
 
-    ends = [client.post("/jobs/pay", data=once | {"param.cents": n, "extra": "on"}) for n in (1, 1, 2)]
+    ends = [
+        client.post("/jobs/pay", data=once | {"param.cents": n, "extra": "on"}) for n in (1, 1, 2)
+    ]
     same, again, changed = (end.headers["location"] for end in ends)
     assert same == again != changed

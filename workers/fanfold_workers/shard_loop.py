@@ -11,6 +11,7 @@ import time
 import traceback
 from concurrent.futures import Future
 from contextlib import nullcontext
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -30,6 +31,7 @@ from fanfold_workers.estimates import Estimates
 from fanfold_workers.failure import Failure
 from fanfold_workers.giving_way import LockWatch
 from fanfold_workers.handler_thread import HandlerThread
+from fanfold_workers.long_calls import LongCall
 from fanfold_workers.pacer import Pacer
 from fanfold_workers.pacing import Pacing
 from fanfold_workers.shared_commits import Replay
@@ -158,7 +160,8 @@ class ShardLoop:
             if is_suspect and not verdict:
                 shards.begin_trial(self._node.store, claim)
             self.attempt = attempt = Attempt(self._assignment, claim, self._receipt, offer)
-            outcome = self._watch_over(attempt)
+            with closing(LongCall(self._node, claim, attempt)) as long_call:
+                outcome = self._watch_over(attempt, long_call)
         self._take_in(outcome)
         if (batch := attempt.batch) and (outcome.timing or batch.was_read):
             self._assignment.run.tables.note_batch(batch.was_read)
@@ -194,8 +197,8 @@ class ShardLoop:
     def _take_in(self, outcome: Outcome) -> None:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
 
-    def _watch_over(self, attempt: Attempt) -> Outcome:
-        """Cut the batch short in time, split the shard when asked, and enforce `timeout`."""
+    def _watch_over(self, attempt: Attempt, long_call: LongCall) -> Outcome:
+        """Cut the batch short in time, split the shard when asked, and enforce timeout and cancel."""
         timeout = self._job.timeout or math.inf
         answer = self._handler_thread.submit(attempt.run)
         answer.add_done_callback(lambda _: self._woken.set())
@@ -208,6 +211,11 @@ class ShardLoop:
             self._woken.clear()
             if answer.done():
                 return answer.result()
+            if long_call.is_cancelled(self._leaving.is_set()):
+                self.ask_to_leave(stopping=True)
+                self._handler_thread.dismiss()
+                long_call.abandon(answer)
+                raise ClaimLost("its shard was cancelled or taken back during a long call")
             if self._job.options.gentle:
                 for_locks = locks.glance()
             if self._pacing:
@@ -230,6 +238,7 @@ class ShardLoop:
                 wait = min(wait, max(left, 0.01))
             if attempt.handling_for() > timeout and (outcome := attempt.revoke(timeout)):
                 self._handler_thread.dismiss()
+                long_call.abandon(answer)
                 return outcome
 
     def _learn_from(self, timing: Timing) -> None:
