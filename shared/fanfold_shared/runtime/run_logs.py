@@ -22,6 +22,9 @@ from fanfold_shared.store.logs import Kind, Line, Outcome, Part
 STORE_SECONDS = 0.5
 _RUNS_REMEMBERED = 256
 _FORMATTER = logging.Formatter()
+# The kinds of the lines below WARNING, and of the others.
+_OF_ROWS: tuple[Kind, Kind] = "information", "warnings and errors"
+_OF_HOOKS: tuple[Kind, Kind] = "hooks", "hooks"
 Room = dict[Kind, int]  # how many more lines a run may keep, as far as this process knows
 
 
@@ -33,16 +36,15 @@ class Lines:
         self.unstored: deque[Line] = deque()
         self.stored_open: list[int] = []  # the parts that wait for the batch's outcome
         self.keeper = keeper
-        self._is_hook = row.kind != "work"
+        self._kinds = _OF_ROWS if row.kind == "work" else _OF_HOOKS
         self._room = keeper.room_of(row.token)
 
     def kind_of(self, level: int) -> Kind:
-        if self._is_hook:
-            return "hooks"
-        return "information" if level < logging.WARNING else "warnings and errors"
+        return self._kinds[level >= logging.WARNING]
 
     def wants(self, level: int) -> bool:
-        return self._room[self.kind_of(level)] >= 0
+        # Past the bound this is all that a line costs, so it calls nothing.
+        return self._room[self._kinds[level >= logging.WARNING]] >= 0
 
     def keep(self, logger: str, level: int, message: object, arguments: Any, error: Any) -> None:
         text = _text_of(message, arguments, error)
