@@ -8,13 +8,17 @@ from fanfold.cli.console import errors, output, plain
 from fanfold.cli.logs import as_text
 from fanfold.hosting import signals
 from fanfold.rehearsal.report import WARNING, Rehearsal
+from fanfold.rehearsal.rollback import refusing_on_every_thread
 from fanfold.rehearsal.sampling import Stopped
+from fanfold_shared.store.core import Store
 
 _LINES_SHOWN = 10
 _TRACES_SHOWN = 1
 
 
-def rehearse(do: Callable[[Callable[[int], None]], Rehearsal], as_json: bool) -> NoReturn:
+def rehearse(
+    store: Store, do: Callable[[Callable[[int], None]], Rehearsal], as_json: bool
+) -> NoReturn:
     """Exit with 1 if any row failed. A signal ends the sample, and the report is still printed."""
     (errors if as_json else output).print(WARNING, style="yellow")
     stop = signals.Stop()
@@ -24,7 +28,9 @@ def rehearse(do: Callable[[Callable[[int], None]], Rehearsal], as_json: bool) ->
         if stop.wait(0):
             raise Stopped("It was interrupted, so the sample does not cover the source.")
 
-    report = do(watch)
+    store.ensure_tables()
+    with refusing_on_every_thread():
+        report = do(watch)
     if as_json:
         output.out(report.model_dump_json(indent=2, ensure_ascii=True))
     else:

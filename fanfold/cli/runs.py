@@ -91,7 +91,9 @@ def run(
         from fanfold.cli.rehearsal import rehearse
 
         rehearse(
-            lambda watch: loaded.run(job, params, dry_run=True, **asked | {"watch": watch}), as_json
+            loaded.store,
+            lambda watch: loaded.run(job, params, dry_run=True, **asked | {"watch": watch}),
+            as_json,
         )
     if as_json:
         raise UsageError("--json is for --dry-run. For a run, use `fanfold status RUN --json`.")

@@ -15,8 +15,8 @@ from fanfold_workers.sizing import BATCH_SECONDS
 
 _NOISE_SECONDS = 0.05  # a difference below this may be the machine's, and not the rows'
 _START_SECONDS = 0.1
-# How many statements a database is taken to do at once at full speed. A sample cannot show that.
-_DATABASE_THREADS = 2
+_TURN_TAKING = 1.3  # Python's time grows by about this much when threads share the interpreter
+_LOOPBACK_SECONDS = 0.0001  # this much of a round trip is the server's work, and not the network's
 _FIRST_CALLS, _CALLS_GROWTH = 16, 2.5  # as calls/limit.py ramps up
 
 
@@ -70,11 +70,14 @@ def estimate(
     size = max(BATCH_SECONDS, fixed.seconds) / max(per_row.seconds, 1e-9)
     batches = min(max(rows / min(max(size, 1), BATCH_ROWS), threads), rows)
     whole = Spent().plus(per_row, rows).plus(fixed, batches)
-    in_database = max(whole.database - whole.round_trips * capacity.round_trip, 0)
+    on_network = whole.round_trips * max(capacity.round_trip - _LOOPBACK_SECONDS, 0)
+    # A sample cannot show whether the database gains from more threads, so it is taken not to.
+    in_database = max(whole.database - on_network, 0)
+    in_python = whole.cpu * (_TURN_TAKING if threads > capacity.processes else 1)
     limits = {
         capacity.where: max(
             whole.seconds / threads,
-            whole.cpu / capacity.processes + in_database / min(threads, _DATABASE_THREADS),
+            in_python / capacity.processes + in_database,
             whole.alone,
         )
     }

@@ -6,6 +6,7 @@ connection. The database itself is made to refuse the first.
 """
 
 import sqlite3
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ _POSTGRES_TRAP = (
     "SELECT current_setting('a dry run never commits')"
 )
 _is_rehearsing = ContextVar("fanfold_is_rehearsing", default=False)
+_on_every_thread = threading.Event()
 
 
 def forbid_commit(connection: BatchConnection) -> Release:
@@ -103,11 +105,25 @@ def refusing_other_writes() -> Iterator[None]:
         _is_rehearsing.reset(token)
 
 
+@contextmanager
+def refusing_on_every_thread() -> Iterator[None]:
+    """For a process that does nothing else, so that a handler's own threads are covered too."""
+    _on_every_thread.set()
+    try:
+        yield
+    finally:
+        _on_every_thread.clear()
+
+
+def _is_refusing() -> bool:
+    return _is_rehearsing.get() or _on_every_thread.is_set()
+
+
 @cache
 def _listen() -> None:
     @event.listens_for(Engine, "before_cursor_execute")
     def check(connection: Connection, cursor: Any, sql: str, *_: Any) -> None:
-        if _is_rehearsing.get() and not isinstance(connection, BatchConnection):
+        if _is_refusing() and not isinstance(connection, BatchConnection):
             dialect, url = connection.dialect.name, connection.engine.url
             if not (dialect == "sqlite" and url.database in (None, "", ":memory:")):
                 refuse_write(sql, dialect)
@@ -115,7 +131,7 @@ def _listen() -> None:
 
 def refuse_write(sql: str, dialect: str) -> None:
     """For a statement outside the batch's transaction. It does nothing outside a dry run."""
-    if not _is_rehearsing.get():
+    if not _is_refusing():
         return
     found = statements.parse(sql, dialect)
     if found.changes or found.inserts or found.takes_whole or found.is_call:

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from pathlib import Path
 
@@ -46,6 +47,16 @@ def picky(batch, ctx):
 @app.job(queue="reports")
 def report(ctx):
     logging.getLogger("mine").warning("in \x1b[31mred\nat amqp://me:hunter2@mq/")
+
+
+@app.job
+def on_a_thread(ctx):
+    def write():
+        with app.engine().begin() as connection:
+            connection.execute(bank.holdings.delete())
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(write).result()
 
 
 class Wishes(BaseModel):

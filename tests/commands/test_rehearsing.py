@@ -19,6 +19,8 @@ def test_a_dry_run_warns_first_and_a_limit_pauses_a_real_one(alone):
     assert not any(bad in failed.output + failed.log for bad in ("\x1b", "hunter2", "\nforged"))
     assert json.loads(alone.run("run", "picky", "--dry-run", "--json").output)["items_failed"] == 1
 
+    assert "outside its batch's transaction" in alone.run("run", "on_a_thread", "--dry-run").output
+
     limited = alone.run("run", "accrue", "--limit", 30)
     assert limited.returncode == 0 and "Run 1 of accrue is paused: 30 done" in limited.output
 
