@@ -117,6 +117,9 @@ def loaded_app(kind, rows):
 
 
 def timed(app, job):
+    with app.engine().begin() as connection:  # or else each lap would write to a larger table
+        empty = "DELETE FROM" if connection.dialect.name == "sqlite" else "TRUNCATE"
+        connection.exec_driver_sql(f"{empty} ledger")
     began = time.monotonic()
     run = app.run(job)
     if run.state != "succeeded":
@@ -165,7 +168,7 @@ def log_costs(app, rows, laps):
     cases = {
         "nothing": (in_bulk, logging.WARNING, rows),
         "each row, unprinted": (logging_each_row, logging.WARNING, rows),
-        "each row, printed": (logging_each_row, logging.INFO, rows // 5),
+        "each row, printed": (logging_each_row, logging.INFO, rows // 10),
     }
     with open(os.devnull, "w") as nowhere:
         logging.basicConfig(stream=nowhere)

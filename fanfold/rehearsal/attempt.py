@@ -114,7 +114,8 @@ class RehearsedAttempt(Attempt):
         in_database = min(max(in_database, 0), seconds - cpu)
         is_only_writer = footprint.database and footprint.database.is_sqlite
         alone = max(footprint.locking_for() - observer.seconds, 0) if is_only_writer else 0
-        return Spent(cpu, in_database, seconds - cpu - in_database, alone, footprint.statements + 1)
+        round_trips = 1 + footprint.statements + observer.repeats
+        return Spent(cpu, in_database, seconds - cpu - in_database, alone, round_trips)
 
     def beyond_cutting_for(self) -> float:
         """A dry run gives way to anyone, even with one row in hand."""

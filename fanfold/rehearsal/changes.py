@@ -18,6 +18,7 @@ from fanfold_shared.db import indirection
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import UsageError
 from fanfold_workers.sql import statements
+from fanfold_workers.sql.bulk.writer import _SEND
 from fanfold_workers.sql.connection import BatchConnection
 from fanfold_workers.sql.effects import ANY_TABLE, Effects
 from fanfold_workers.sql.statements import Statement
@@ -76,6 +77,7 @@ class Observer:
     def __init__(self, findings: Findings) -> None:
         self.changes: list[tuple[Target, int, list[Example]]] = []
         self.seconds = self.cpu_seconds = 0.0  # of its own work, which a run would not do
+        self.repeats = 0  # of statements that the driver sends once for each row
         self._findings = findings
         self._saved: dict[str, int] = {}
         self._pending: tuple[Target | None, list[Example], float] = None, [], 0.0
@@ -133,7 +135,13 @@ class Observer:
         return findings.examples[target] + own < examples.MOST
 
     def _after(
-        self, connection: BatchConnection, cursor: Any, sql: str, _: Any, context: Any, many: bool
+        self,
+        connection: BatchConnection,
+        cursor: Any,
+        sql: str,
+        given: Any,
+        context: Any,
+        many: bool,
     ) -> None:
         if not connection.guard:
             return
@@ -147,6 +155,8 @@ class Observer:
                 del self.changes[self._saved.get(statement.rolls_back_to, 0) :]
             elif not statement.releases:
                 self._findings.add_statement(_template(sql, context), seconds)
+            if target and _goes_row_by_row(connection, target, context):
+                self.repeats += len(given) - 1
             if target:
                 self.changes.append((target, cursor.rowcount, found))
                 self._counting = cursor if connection.dialect.name == "sqlite" else None
@@ -191,6 +201,13 @@ class Observer:
         question = "lasting", connection.engine
         once = self._findings.effects.answers.once
         return once(question, lambda: indirection.tables_without_rollback(connection))
+
+
+def _goes_row_by_row(connection: BatchConnection, target: Target, context: Any) -> bool:
+    if context.execute_style is not ExecuteStyle.EXECUTEMANY or _SEND in context.execution_options:
+        return False
+    dialect = connection.dialect.name  # MySQL's drivers join the rows of an INSERT
+    return dialect == "postgresql" or (dialect != "sqlite" and target.verb != "inserted")
 
 
 def _lasts(what: str) -> UsageError:

@@ -15,7 +15,7 @@ from fanfold_workers.sizing import BATCH_SECONDS
 
 _NOISE_SECONDS = 0.05  # a difference below this may be the machine's, and not the rows'
 _START_SECONDS = 0.1
-_TURN_TAKING = 1.3  # Python's time grows by about this much when threads share the interpreter
+_TURN_SECONDS = 0.00007  # at each round trip, a thread passes the interpreter's lock to another
 _LOOPBACK_SECONDS = 0.0001  # this much of a round trip is the server's work, and not the network's
 _FIRST_CALLS, _CALLS_GROWTH = 16, 2.5  # as calls/limit.py ramps up
 
@@ -73,7 +73,7 @@ def estimate(
     on_network = whole.round_trips * max(capacity.round_trip - _LOOPBACK_SECONDS, 0)
     # A sample cannot show whether the database gains from more threads, so it is taken not to.
     in_database = max(whole.database - on_network, 0)
-    in_python = whole.cpu * (_TURN_TAKING if threads > capacity.processes else 1)
+    in_python = whole.cpu + whole.round_trips * _TURN_SECONDS * (threads > capacity.processes)
     limits = {
         capacity.where: max(
             whole.seconds / threads,

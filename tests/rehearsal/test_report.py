@@ -244,7 +244,7 @@ def test_a_real_run_pauses_at_its_limit(app):
 @pytest.mark.parametrize(
     ("fixed", "per_row", "seconds"),
     [
-        (Spent(cpu=0.003), Spent(cpu=1e-5), 13),  # a batch's own cost is not the rows'
+        (Spent(cpu=0.003), Spent(cpu=1e-5), 10),  # a batch's own cost is not the rows'
         (Spent(cpu=0.003), Spent(waiting=0.008), 1_000),  # waits are shared among 8 threads
         (Spent(cpu=0.003), Spent(database=1e-4, alone=1e-4), 100),  # SQLite has one writer
         (Spent(waiting=0.4), Spent(waiting=8e-6), 6),  # 100 batches of 10,000 rows

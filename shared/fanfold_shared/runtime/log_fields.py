@@ -14,6 +14,8 @@ from typing import Any, Protocol
 
 
 class Keeps(Protocol):
+    lowest_level: int  # that it may want. Past the bound, this test is all that a line costs.
+
     def wants(self, level: int) -> bool: ...
 
     def keep(self, logger: str, level: int, message: Any, arguments: Any, error: Any) -> None: ...
@@ -70,11 +72,11 @@ def _install() -> None:
         )
 
     @wraps(is_printed)
-    def is_enabled(logger: logging.Logger, level: int) -> bool:
-        if is_printed(logger, level):
-            return True
+    def is_enabled(logger: logging.Logger, level: int) -> Any:
         keeper = _keeper.get()
-        return keeper is not None and keeper.wants(level) and is_only_kept(logger, level)
+        if keeper is None or level < keeper.lowest_level:
+            return is_printed(logger, level)
+        return is_printed(logger, level) or (keeper.wants(level) and is_only_kept(logger, level))
 
     @wraps(make)
     def make_record(

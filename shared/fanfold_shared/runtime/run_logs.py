@@ -33,6 +33,7 @@ class Lines:
 
     def __init__(self, keeper: "LogKeeper", row: ClaimRow, outcome: Outcome) -> None:
         self.row, self.outcome = row, outcome
+        self.lowest_level = logging.INFO
         self.unstored: deque[Line] = deque()
         self.stored_open: list[int] = []  # the parts that wait for the batch's outcome
         self.keeper = keeper
@@ -43,8 +44,9 @@ class Lines:
         return self._kinds[level >= logging.WARNING]
 
     def wants(self, level: int) -> bool:
-        # Past the bound this is all that a line costs, so it calls nothing.
-        return self._room[self._kinds[level >= logging.WARNING]] >= 0
+        if self._room[self._kinds[0]] < 0:
+            self.lowest_level = logging.WARNING
+        return self._room[self.kind_of(level)] >= 0
 
     def keep(self, logger: str, level: int, message: object, arguments: Any, error: Any) -> None:
         text = _text_of(message, arguments, error)
