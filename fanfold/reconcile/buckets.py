@@ -15,6 +15,7 @@ from fanfold.reconcile.sql_lines import Expression
 from fanfold.reconcile.tables import TableReader
 
 BUCKETS = 2**16
+_MOST_NESTED = 20  # SQLAlchemy compiles an expression by recursion
 
 
 def lay_out(plan: Plan, tables: list[TableReader]) -> None:
@@ -44,18 +45,35 @@ def _bucket(plan: Plan, table: TableReader) -> Expression:
     return func.hashtext(key.collate("C")).bitwise_and(sa.literal_column(str(BUCKETS - 1)))
 
 
+def _checksum(plan: Plan, table: TableReader, seed: int) -> Expression:
+    """Each text is hashed as it is, seeded with the hash so far. Quoting it would take longer."""
+    columns = plan.sources(table.place)
+    texts = [column for column in columns if column.holds in ("text", "json")][:_MOST_NESTED]
+    rest = table.line(plan, [column for column in columns if column not in texts])
+    checksum = func.hashtextextended(rest.collate("C"), sa.literal(seed, sa.BigInteger))
+    for column in texts:
+        text = sql_lines.exact_text(column, is_postgres=True)
+        is_null = sa.cast(sql_lines.value_of(column).is_(None), sa.Integer)
+        checksum = func.hashtextextended(func.coalesce(text, ""), checksum.bitwise_xor(is_null))
+    return checksum
+
+
 def _checksums(
     plan: Plan, table: TableReader, seed: int
 ) -> tuple[set[tuple[int, int, int]], Tally]:
-    checksum = func.hashtextextended(table.line(plan).collate("C"), sa.literal(seed, sa.BigInteger))
+    checksum = _checksum(plan, table, seed)
     parts = [_bucket(plan, table), table.currency(plan), checksum, *table.amounts(plan)]
     rows = table.select(*(it.label(f"fanfold_{n}") for n, it in enumerate(parts))).subquery()
-    bucket, currency, *summed = rows.c
-    sums = [func.sum(each, type_=sa.types.NullType()) for each in summed]
-    is_total = bucket.is_(None)
+    # Grouping twice is quicker, since only the few groups then go into both grouping sets.
+    groups = sa.select(*rows.c[:2], func.count(), *map(sql_lines.total, rows.c[2:])).group_by(
+        *rows.c[:2]
+    )
+    bucket, currency, *summed = groups.subquery().c
+    count, total, *amounts = map(sql_lines.total, summed)
     query = sa.select(
-        bucket, sums[0], currency, func.count(), *(sa.case((is_total, each)) for each in sums[1:])
-    ).group_by(func.grouping_sets(bucket, currency))
+        bucket, total, currency, sa.cast(count, sa.BigInteger),
+        *(sa.case((bucket.is_(None), each)) for each in amounts),
+    ).group_by(func.grouping_sets(bucket, currency))  # fmt: skip
     with table.connect() as connection:
         # The planner cannot tell that the groups are few, and would sort the whole table.
         connection.exec_driver_sql("SET LOCAL work_mem = '64MB'; SET LOCAL enable_sort = off")

@@ -4,7 +4,7 @@ A first pass keeps only a digest of each row. A key that has one row on each sid
 digest, is settled. A second pass fetches the other rows, which are few, and judges them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,8 @@ from fanfold_shared.model.counters import EXACT
 
 ROWS_KEPT = 10  # how many rows of one key are stored, for each side
 _ROWS_A_FETCH = 5000
-_KEYS_A_PASS = 4_000_000  # so many fit in the engine's memory
+_ROWS_A_PASS = 10_000_000  # the keys of so many fit in the engine's memory
+_FEWEST_PASSES = 4  # since a small hash table is much quicker
 
 
 class Comparison:
@@ -41,36 +42,34 @@ class Comparison:
             if fields is None or field in fields
         )
 
-    def settle_twins(self, relations: Sequence[Relation]) -> list[Tally]:
+    def settle_twins(self, relations: Iterable[Relation]) -> list[Tally]:
         """Find the keys that need a closer look. Returns each side's tally."""
         plan = self._plan
         judged = [*plan.key, *plan.compared]
-        row, key = self._canonical(judged), ", ".join(self._canonical(plan.key))
         totalled = [*plan.amounts, *([plan.currency] if plan.currency and plan.amounts else [])]
         kept = "".join(f", {self._names[field.name]}" for field in totalled)
-        # DuckDB's own hash is too weak on long text to vouch for a row. It is there to tell apart
-        # rows that join to the same text.
-        joined = ", chr(31), ".join(row)
-        digest = f"xor(md5_number_lower(concat({joined})), hash({', '.join(row)}))"
-        parts = (
-            f"SELECT {each.side}::UTINYINT AS side, hash({key}) AS slot, {digest} AS digest{kept} "
-            f"FROM (SELECT {self._selected(each, [*judged, *totalled])} FROM {each.source})"
-            for each in relations
-        )
+        slot, digest = ", ".join(self._canonical(plan.key)), digest_of(self._canonical(judged))
         self._run("SET preserve_insertion_order = false")
-        self._run(f"CREATE OR REPLACE TABLE digests AS {' UNION ALL '.join(parts)}")
-        tallies = [Tally(), Tally()]
-        for side, rows in self._run("SELECT side, count(*) FROM digests GROUP BY side"):
-            tallies[side].rows = rows
+        # The sum over a key is twice the mark only if it has two rows, whose digests cancel.
+        mark, tallies = 2**59, [Tally(), Tally()]
+        for number, each in enumerate(relations):
+            [(rows,)] = self._run(
+                f"""{"INSERT INTO digests" if number else "CREATE OR REPLACE TABLE digests AS"}
+                SELECT {each.side}::UTINYINT AS side, hash({slot}) AS slot,
+                    {mark} {"+-"[each.side]} ({digest} >> 8)::BIGINT AS digest{kept}
+                FROM (SELECT {self._selected(each, [*judged, *totalled])} FROM {each.source})"""
+            )
+            tallies[each.side].rows += rows
         for (side,), name, currency, amount in self._totals("digests", "side"):
             tallies[side].add(name, currency, amount)
         self._run("CREATE OR REPLACE TABLE unsettled (slot UBIGINT)")
-        passes = sum(tally.rows for tally in tallies) // (2 * _KEYS_A_PASS) + 1
+        passes = _FEWEST_PASSES + sum(tally.rows for tally in tallies) // _ROWS_A_PASS
         for number in range(passes):
             self._run(
-                f"""INSERT INTO unsettled SELECT slot FROM digests WHERE slot % {passes} = {number}
-                GROUP BY slot HAVING count(*) <> 2 OR bit_xor(digest) <> 0
-                    OR bit_xor(side) <> 1"""
+                f"""INSERT INTO unsettled SELECT slot FROM digests
+                WHERE slot BETWEEN {2**64 * number // passes}::UBIGINT
+                    AND {2**64 * (number + 1) // passes - 1}::UBIGINT
+                GROUP BY slot HAVING sum(digest) <> {2 * mark}"""
             )
         self._run("DROP TABLE digests")
         return tallies
@@ -99,7 +98,7 @@ class Comparison:
                 yield group, field.name, currency.strip().upper(), total
 
     def fetch_the_rest(
-        self, relations: Sequence[Relation], carried: Path, is_reread: Sequence[bool]
+        self, relations: Iterable[Relation], carried: Path, is_reread: Sequence[bool]
     ) -> None:
         """`carried` is CSV of a side, a time and each field, for rows that earlier runs left.
 
@@ -114,6 +113,8 @@ class Comparison:
             INSERT INTO unsettled SELECT hash({", ".join(self._canonical(plan.key))}) FROM carried;
             CREATE OR REPLACE TABLE loose AS FROM carried LIMIT 0"""
         )
+        # DuckDB cannot count a file's rows, and would hold the file in memory and not the keys.
+        self._run("SET disabled_optimizers = 'build_side_probe_side'")
         for each in relations if self._run("FROM unsettled LIMIT 1") else ():
             key = (
                 let(value, without_zeros) if field.type in ("number", "boolean") else value
@@ -123,6 +124,7 @@ class Comparison:
                 f"""INSERT INTO loose SELECT {each.side}, NULL, {self._selected(each)} FROM
                 (FROM {each.source} SEMI JOIN unsettled ON hash({", ".join(key)}) = slot)"""
             )
+        self._run("RESET disabled_optimizers")
         for side in (0, 1):
             fields = plan.key if plan.grouped[side] else [*plan.key, *plan.compared]
             ours, theirs = (", ".join(self._canonical(fields, it)) for it in ("c.", "l."))
@@ -253,3 +255,13 @@ class Comparison:
 
 def _listed(items: Sequence[str]) -> str:
     return f"[{', '.join(items)}]::VARCHAR[]"
+
+
+def digest_of(row: Sequence[str]) -> str:
+    """64 bits that vouch for a row, at a tenth of the cost of MD5.
+
+    DuckDB hashes text eight bytes at a time, and a change in the last of the eight reaches few bits.
+    So the text is hashed a second time, moved by four. The cells on their own tell NULL from ''.
+    """
+    joined = f"concat({', chr(31), '.join(row)})"
+    return f"hash({joined}, '....' || {joined}, {', '.join(row)})"

@@ -95,10 +95,6 @@ def _bound(field: Field, cut: Any) -> Expression:
     return sa.literal(date.fromisoformat(cut) if field.column(0).holds == "date" else UUID(cut))
 
 
-def _sum(amount: Expression) -> Expression:
-    return func.sum(amount, type_=sa.types.NullType())  # as the driver gives it, never rounded
-
-
 class Ranges:
     """Reads the ranges: one up to each cut, one after the last cut, and one for NULL keys."""
 
@@ -160,7 +156,9 @@ class Ranges:
         is_postgres, plan = table.database.is_postgres, self._plan
         line, amounts = self._parts[table.place]
         currency, within = table.currency(plan), self._within(table, number)
-        by_currency = table.select(currency, func.count(), *map(_sum, amounts)).where(*within)
+        by_currency = table.select(currency, func.count(), *map(sql_lines.total, amounts)).where(
+            *within
+        )
         query = table.select().where(*within)
         if is_postgres:
             key = sql_lines.value_of(self._field.column(table.place))
@@ -178,7 +176,11 @@ class Ranges:
             text = sa.case((func.octet_length(text) <= BLOCK_BYTES, text))
         named_or_not = func.coalesce(currency, sa.literal_column("''"))
         query = query.add_columns(
-            text, func.max(named_or_not), func.min(named_or_not), func.count(), *map(_sum, amounts)
+            text,
+            func.max(named_or_not),
+            func.min(named_or_not),
+            func.count(),
+            *map(sql_lines.total, amounts),
         )
         with table.connect() as connection:
             found, last, *totals = connection.execute(query).one()

@@ -76,7 +76,7 @@ def line(columns: list[Column], dialect: str, keeps_zeros: Container[str] = ()) 
         parts += [_text(","), cell]
     # A function takes at most 100 arguments.
     joined = [func.concat(*parts[at : at + 98]) for at in range(1, len(parts), 98)]
-    return joined[0] if len(joined) == 1 else func.concat(*joined)
+    return joined[0] if len(joined) == 1 else func.concat(_text(""), *joined)
 
 
 def exact_text(column: Column, is_postgres: bool) -> Expression:
@@ -96,6 +96,10 @@ def amount(column: Column, is_postgres: bool) -> Expression:
     if column.digits is not None:
         return func.nullif(number, _text("NaN"))
     return sa.case((func.abs(number) < _text("Infinity"), number))
+
+
+def total(amount: Expression) -> Expression:
+    return func.sum(amount, type_=sa.types.NullType())  # as the driver gives it, never rounded
 
 
 def _postgres_cell(column: Column, keeps_zeros: bool) -> Expression:

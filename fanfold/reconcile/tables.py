@@ -182,7 +182,7 @@ class TableReader:
         found: list[tuple[Sequence[str | None], bool]] = [(primary, True)] if primary else []
         return found + [(each["column_names"], each["unique"]) for each in plain]
 
-    def line(self, plan: Plan) -> Expression:
+    def line(self, plan: Plan, only: list[Column] | None = None) -> Expression:
         # Trailing zeros can stay, which is quicker, unless the other table writes more or fewer.
         keeps_zeros = {
             own.name
@@ -191,7 +191,9 @@ class TableReader:
             if all(each and each.digits == own.digits for each in field.columns) or plan.trims_text
         }
         dialect = self.database.url.get_backend_name()
-        return sql_lines.line(plan.sources(self.place), dialect, keeps_zeros)
+        return sql_lines.line(
+            plan.sources(self.place) if only is None else only, dialect, keeps_zeros
+        )
 
     def amounts(self, plan: Plan) -> list[Expression]:
         columns = (field.column(self.place) for field in plan.amounts)

@@ -33,7 +33,7 @@ def of_side(
             if is_file and field.is_key:
                 rounded = blame.fail(cell, "was rounded by a spreadsheet. Export the file again")
                 return (
-                    f"CASE WHEN contains({cell}, 'E+') AND regexp_full_match({cell}, "
+                    f"CASE WHEN contains({cell}, '+') AND regexp_full_match({cell}, "
                     rf"'\d([.,]\d+)?E\+\d\d') THEN {rounded} ELSE {cells.text(cell)} END"
                 )
             return cells.text(cell) if plan.trims_text else cell

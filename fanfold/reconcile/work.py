@@ -180,30 +180,28 @@ class Work:
     def _compare(self, plan: Plan, engine: Engine) -> results.Result:
         ctx, store = self._ctx, self._store
         pieces = copies.committed(store, ctx.run_id)
-        readers: list[Reader] = []
-        if self._is_one_off and plan.cut_by is None:
-            readers = [self._reader(side, engine) for side in (0, 1)]
-            tables = [each for each in readers if isinstance(each, TableReader)]
-            with ThreadPoolExecutor(2) as threads:
-                paths = [engine.new_path() for _ in tables]
-                fetched = [it.blocks(plan, *buckets.unequal(plan, it)) for it in tables]
-                list(threads.map(self._save, fetched, paths))
-            saved = [
-                self._of_lines(plan, it.place, at) for it, at in zip(tables, paths, strict=True)
-            ]
-        else:
-            saved = [self._restored(plan, side, pieces, engine) for side in (0, 1)]
+        is_direct = self._is_one_off and plan.cut_by is None
+        readers = [self._reader(side, engine) for side in (0, 1) if is_direct]
         files = [each for each in readers if isinstance(each, FileReader)]
         is_periodic = any(map(callable, self._job.functions))
         past = carrying.inherit(store, ctx.run_id, ctx.scheduled_for, plan, is_periodic, engine)
         comparison, tallies = Comparison(engine, plan), list[Tally]()
 
-        def read_both() -> None:
-            relations = [*saved, *(each for file in files for each in file.relations(plan))]
-            tallies[:] = comparison.settle_twins(relations)
-            comparison.fetch_the_rest(relations, past.carried, past.is_reread)
+        def relations() -> Iterator[Relation]:
+            """Files come first, so that they are worked on while the tables are fetched."""
+            yield from (each for file in files for each in file.relations(plan))
+            yield from (each.result() for each in saving)
 
-        reading([sheet for file in files for sheet in file.sheets], read_both)
+        def read_both() -> None:
+            tallies[:] = comparison.settle_twins(relations())
+            comparison.fetch_the_rest(relations(), past.carried, past.is_reread)
+
+        with ThreadPoolExecutor(2) as threads:
+            tables = (each for each in readers if isinstance(each, TableReader))
+            saving = [threads.submit(self._fetched, plan, it, engine.new_path()) for it in tables]
+            for side in () if is_direct else (0, 1):
+                saving.append(threads.submit(self._restored, plan, side, pieces, engine.new_path()))
+            reading([sheet for file in files for sheet in file.sheets], read_both)
         if plan.cut_by is not None:
             tallies = [Tally(), Tally()]
             for piece in pieces:
@@ -219,8 +217,12 @@ class Work:
         footers += [line for file in files for line in file.footers()]
         return results.save(store, ctx.run_id, self._job.name, plan, comparison, tallies, footers)
 
-    def _restored(self, plan: Plan, side: int, pieces: Sequence[Piece], engine: Engine) -> Relation:
-        own, path = [piece for piece in pieces if piece.side == side], engine.new_path()
+    def _fetched(self, plan: Plan, table: TableReader, path: Path) -> Relation:
+        self._save(table.blocks(plan, *buckets.unequal(plan, table)), path)
+        return self._of_lines(plan, table.place, path)
+
+    def _restored(self, plan: Plan, side: int, pieces: Sequence[Piece], path: Path) -> Relation:
+        own = [piece for piece in pieces if piece.side == side]
         if control.find(self._store, self._ctx.run_id).pruned_at:
             raise UsageError("This run's copy of its sides has been deleted. Start a new run.")
         self._save(

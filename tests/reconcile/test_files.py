@@ -17,7 +17,7 @@ from fanfold.files.engine import Engine
 from fanfold.files.kinds import NotReady
 from fanfold.files.reading import reading
 from fanfold.reconcile import CsvFile, Side, differences, reconcile, rules, values
-from fanfold.reconcile.comparing import Comparison
+from fanfold.reconcile.comparing import Comparison, digest_of
 from fanfold.reconcile.files import FileReader
 from fanfold.reconcile.options import Options
 from fanfold.reconcile.plan import Column, Field, Plan
@@ -187,6 +187,15 @@ def test_workbooks_archives_and_parquet_read_the_same(read, tmp_path):
 def test_a_file_that_changes_while_it_is_read_is_not_used(read):
     with pytest.raises(NotReady, match="changed while it was read"):
         read(STATEMENT, meanwhile=lambda path: path.write_text(STATEMENT[:-22]))
+
+
+def test_a_digest_notices_a_change_in_any_two_places(engine):
+    """DuckDB's own hash of these texts has thousands of collisions."""
+    texts = """SELECT DISTINCT repeat('a', i) || chr(x::INT) || repeat('a', 7) || chr(y::INT)
+        || repeat('a', 15 - i) AS it FROM range(16) a(i), range(48, 99) b(x), range(48, 99) c(y)"""
+    assert engine.run(
+        f"SELECT count(*) - count(DISTINCT {digest_of(['it'])} >> 8) FROM ({texts})"
+    ) == [(0,)]
 
 
 def add_ledger(engine):
