@@ -1,6 +1,5 @@
 """The commands that compare two tables or files, and work through what differs."""
 
-import getpass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -209,7 +208,7 @@ def explain_command(
     if note is None:
         marked = differences.reopen(store, run_id, number)
     else:
-        marked = differences.explain(store, run_id, number, note, by=getpass.getuser())
+        marked = differences.explain(store, run_id, number, note)
     output.print(plain(reconcile_run.line_of(marked).strip()))
 
 

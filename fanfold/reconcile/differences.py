@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import cache
 from itertools import chain, islice, zip_longest
 from typing import Any, Literal, get_args
 
@@ -18,6 +19,7 @@ from fanfold.reconcile.results import KINDS as KINDS
 from fanfold.reconcile.results import Kind as Kind
 from fanfold.reconcile.results import Result
 from fanfold.reconcile.results import Total as Total
+from fanfold_shared.model import actors
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.store import reconciling
 from fanfold_shared.store.core import Record, Store
@@ -232,7 +234,7 @@ def _differences(store: Store, run_id: int, plan: Plan, rows: list[Record]) -> l
     def difference(row: Record) -> Difference:
         key_values, left, right, left_rows, right_rows, columns, *sums = json.loads(row.content)
         left_sum, right_sum = sums or (None, None)
-        first_seen, note = _first_seen(row, slot), notes.get(row.identity)
+        first_seen, note = _first_seen(row.since, slot), notes.get(row.identity)
         return Difference(
             number=row.number,
             kind=row.kind,
@@ -258,28 +260,28 @@ def _explanation(row: Record) -> Explanation:
     return Explanation(note=row.note, by=row.explained_by, at=at)
 
 
-def _first_seen(row: Record, slot: datetime) -> datetime:
-    return datetime.fromtimestamp(row.since, UTC) if row.since else slot
+def _first_seen(since: float | None, slot: datetime) -> datetime:
+    return datetime.fromtimestamp(since, UTC) if since else slot
 
 
 def _age_days(first_seen: datetime, slot: datetime) -> int:
     return int((slot - first_seen).total_seconds() + 3600) // 86_400  # a day can have 23 hours
 
 
-def explain(store: Store, run_id: int, number: int, note: str, by: str | None = None) -> Difference:
+def explain(store: Store, run_id: int, number: int, note: str) -> Difference:
     """Mark a difference as explained, here and in later runs, for as long as its values stay."""
     if not 0 < len(note := note.strip()) <= NOTE_CHARACTERS:
         raise UsageError(f"Say why in a note of 1 to {NOTE_CHARACTERS:,} characters.")
-    return _mark(store, run_id, number, note, by)
+    return _mark(store, run_id, number, note)
 
 
 def reopen(store: Store, run_id: int, number: int) -> Difference:
     """Take back an explanation."""
-    return _mark(store, run_id, number, None, None)
+    return _mark(store, run_id, number, None)
 
 
-def _mark(store: Store, run_id: int, number: int, note: str | None, by: str | None) -> Difference:
-    plan = _finished_plan(store, run_id)
+def _mark(store: Store, run_id: int, number: int, note: str | None) -> Difference:
+    plan, by = _finished_plan(store, run_id), actors.current().name
     row = reconciling.mark(store, run_id, number, note, by) if 0 <= number < 2**63 else None
     if row is None:
         raise UsageError(f"Run {run_id} has no difference numbered {number}.")
@@ -329,13 +331,13 @@ def _export(
         *(f"{SIDES[side]}_{rest[n].name}" for side, n in places),
         *("left_rows", "right_rows", "differ", "state", "age_days", "note"),
     ]
-    no_row = [None] * len(rest)
+    no_row, age_of = [None] * len(rest), cache(lambda it: _age_days(_first_seen(it, slot), slot))
     while rows := list(islice(found, PAGE_LIMIT)):
         notes: Mapping[str, Any] = reconciling.explanations_of(store, run_id, rows)
         for row in rows:
-            _, kind, content, state, identity, _ = row
+            _, kind, content, state, identity, since = row
             key, left, right, left_rows, right_rows, columns, *_ = json.loads(content)
-            age = _age_days(_first_seen(row, slot), slot)
+            age = age_of(since)
             note = notes[identity].note if identity in notes else None
             tail = [str(left_rows), str(right_rows), ", ".join(columns), state, str(age), note]
             for sides in zip_longest(left, right, fillvalue=no_row):

@@ -39,7 +39,6 @@ class Note(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     note: str = Field(description="Why the sides differ here.")
-    by: str | None = Field(default=None, description="Who says so.")
 
 
 def _summary(app: App, run_id: int) -> differences.Summary:
@@ -88,7 +87,7 @@ def export_differences(
 @router.post("/runs/{run_id}/differences/{number}/explain")
 def explain(app: TheApp, run_id: int, number: int, body: Note) -> differences.Difference:
     """It stays explained in later runs, until its values change."""
-    return differences.explain(app.store, app.get_run(run_id).id, number, body.note, body.by)
+    return differences.explain(app.store, app.get_run(run_id).id, number, body.note)
 
 
 @router.post("/runs/{run_id}/differences/{number}/reopen")
@@ -135,7 +134,7 @@ def mark(request: Request, app: TheApp, run_id: int, number: int, form: Form) ->
     if "reopen" in form:
         reopen(app, run_id, number)
     else:
-        explain(app, run_id, number, Note(note=form.get("note", ""), by=form.get("by")))
+        explain(app, run_id, number, Note(note=form.get("note", "")))
     query = urlencode(request.query_params.multi_items())
     back = f"{prefix_of(request)}/runs/{run_id}/differences?{query}#difference-{number}"
     return RedirectResponse(back, 303)

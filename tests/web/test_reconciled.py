@@ -53,7 +53,7 @@ def test_the_page_searches_pages_back_shows_what_differs_and_takes_notes(small_a
     back = client.get(here, params={"before": 51}).text
     assert ('"difference-1"' in back, "Previous page" in back) == (True, False)
 
-    marked = client.post(f"{here}/1?search=acme", data={"note": "<i>Known", "by": "Accounts"})
+    marked = client.post(f"{here}/1?search=acme", data={"note": "<i>Known"})
     assert "&lt;i&gt;Known" in client.get(marked.headers.get("location", marked.url)).text
     assert client.post(f"/api{here}/2/explain", json={"note": " "}).status_code == 400
     assert client.post(f"/api{here}/2/explain", json={"note": "Too"}).json()["state"] == "explained"
