@@ -11,22 +11,12 @@ from datetime import timezone
 from itertools import count
 from typing import Literal, NamedTuple
 
+from fanfold.files.currencies import UNIT
 from fanfold_shared.schedules.zones import find_zone
 
 Type = Literal["number", "boolean", "date", "timestamp", "time", "uuid", "json", "text"]
 
 EMPTY = ("", "-", "--", "\u2013", "\u2014")  # in a column that is not text
-UNIT = r"[A-Z]{0,2}\$|[€£¥￥₹₩₽₺₪₫฿元円]|\b[A-Z]{3}\b"
-_DOLLARS = "USD CAD AUD NZD SGD HKD TWD MXN ARS CLP COP"
-CURRENCIES = {
-    sign: codes.split()
-    for sign, codes in {
-        "$": _DOLLARS, "US$": "USD", "C$": "CAD", "CA$": "CAD", "A$": "AUD", "AU$": "AUD",
-        "NZ$": "NZD", "S$": "SGD", "HK$": "HKD", "NT$": "TWD", "MX$": "MXN", "R$": "BRL",
-        "€": "EUR", "£": "GBP", "¥": "JPY CNY RMB", "元": "CNY RMB", "円": "JPY", "₹": "INR",
-        "₩": "KRW", "₽": "RUB", "₺": "TRY", "₪": "ILS", "₫": "VND", "฿": "THB",
-    }.items()
-}  # fmt: skip
 
 _bindings = count()
 _MARK = "\x1f"

@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 from datetime import datetime
 
-from fanfold.files.cells import EMPTY, MOMENT, UNIT, Type
+from fanfold.files.cells import EMPTY, MOMENT, Type
+from fanfold.files.currencies import UNIT
 
 Sample = tuple[Sequence[str], str | None]  # the cells that are filled, and the side's date format
 
@@ -29,12 +30,13 @@ _LABELS = _words(
     "reference status time type version"
 )
 _CURRENCY = _words("ccy cur curr currency devise divisa moeda moneda valuta waehrung w\u00e4hrung")
-_DECORATION = re.compile(rf"{UNIT}|(?i:[CD]R)\b|^[`'=]|[\"\s]")
+_DECORATION = re.compile(rf"{UNIT}|\b[A-Z]{{3}}\b|(?i:[CD]R)\b|^[`'=]|[\"\s]")
 _FIGURE = re.compile(r"[-+(\u2212]?(\d[\d.,'\u2019]*|[.,]\d+)([eE][-+]?\d+)?[-)]?")
 _WITH_FRACTION = re.compile(r"[-+(\u2212]?(?!0\d)([^.]*\.\d+|[^,]*,\d+)[-)]?")
 _QUANTITY = re.compile(r"^[-+(\u2212]|-$|\d[,']\d{3}\.\d|\d\.\d{3},\d")
 _YEAR_FIRST = re.compile(r"\d{4}([-/.])\d\d?\1\d\d?(?!\d|\.\d)|\d{4}年")
-_YEAR_LAST = re.compile(r"\d\d?([-/. ])(\d\d?|[^\W\d]{3,9})\1\d{2,4}(?!\d|\.\d)")
+# With the year last, in eight digits, or as a spreadsheet's count of days
+_OTHER_DATE = re.compile(r"\d\d?([-/. ])(\d\d?|[^\W\d]{3,9})\1\d{2,4}(?!\d|\.\d)|(\d{8}|\d{5})$")
 _FORMS: dict[Type, re.Pattern[str]] = {
     "time": re.compile(r"\d\d?:\d\d(:\d\d(\.\d+)?)?( ?[AP]M)?", re.IGNORECASE),
     "uuid": re.compile(r"\{?[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}\}?", re.IGNORECASE),
@@ -115,7 +117,7 @@ def type_of(name: str, samples: Sequence[Sample], is_key: bool = False) -> Type:
         return "number" if names_money(name) and not is_key else "text"
     readable = [all(_is_date(cell, form) for cell in own) for own, form in filled]
     if any(readable) and all(
-        is_read or all(_YEAR_FIRST.match(cell) or _YEAR_LAST.match(cell) for cell in own)
+        is_read or all(_YEAR_FIRST.match(cell) or _OTHER_DATE.match(cell) for cell in own)
         for is_read, (own, _) in zip(readable, filled, strict=True)
     ):
         has_times = all(any(":" in cell for cell in own) for own, _ in filled)

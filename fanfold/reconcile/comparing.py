@@ -198,12 +198,11 @@ class Comparison:
         merged, mixed = [], []
         for field in plan.fields:
             name, is_summed = names[field.name], field.is_amount and plan.grouped[side]
-            total = without_zeros(f"sum({figure(name)}::{EXACT_TYPE})::VARCHAR")
-            merged.append(
-                f"{total} || coalesce(' ' || min({unit(name)}), '')"
-                if is_summed
-                else f"min({name})"
-            )
+            total = f"sum({figure(name)}::{EXACT_TYPE})::VARCHAR"
+            decimals = f"max(length(split_part({figure(name)}, '.', 2)))"
+            total = f"rtrim(left({total}, instr({total}, '.') + {decimals}), '.')"
+            total += f" || coalesce(' ' || min({unit(name)}), '')"
+            merged.append(total if is_summed else f"min({name})")
             varying = [unit(name)] if is_summed else self._canonical([field])
             if is_summed and plan.currency:
                 varying.append(self._currency)
@@ -260,8 +259,8 @@ def _listed(items: Sequence[str]) -> str:
 def digest_of(row: Sequence[str]) -> str:
     """64 bits that vouch for a row, at a tenth of the cost of MD5.
 
-    DuckDB hashes text eight bytes at a time, and a change in the last of the eight reaches few bits.
-    So the text is hashed a second time, moved by four. The cells on their own tell NULL from ''.
+    DuckDB hashes text eight bytes at a time, and a change in the eighth reaches few bits. So the
+    text is hashed a second time, moved by four. The cells on their own tell NULL from ''.
     """
     joined = f"concat({', chr(31), '.join(row)})"
     return f"hash({joined}, '....' || {joined}, {', '.join(row)})"

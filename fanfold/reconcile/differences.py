@@ -148,6 +148,9 @@ def _remarks(plan: Plan) -> Iterator[str]:
         if plan.grouped[place]:
             yield f"On the {side}, the rows of one key are added up"
     for field in plan.compared:
+        holds = [field.column(place).holds for place in (0, 1)]
+        if field.type == "date" and ("timestamp" in holds or sum(field.has_only_days) == 1):
+            yield f"{field.name} is compared by day"
         if field.precision is not None:
             yield f"{field.name} is compared to {field.precision} decimals of a second"
     if plan.carry_seconds:
@@ -227,9 +230,12 @@ def _differences(store: Store, run_id: int, plan: Plan, rows: list[Record]) -> l
     key, slot = [field.name for field in plan.key], control.find(store, run_id).scheduled_for
     notes = reconciling.explanations_of(store, run_id, rows)
 
-    def values(row: list[str | None] | None, side: int) -> Values | None:
-        named = zip(plan.fields[len(key) :], row or (), strict=False)
-        return row and {field.name: value for field, value in named if field.columns[side]}  # type: ignore[return-value]
+    def values(row: list[str | None], side: int) -> Values:
+        named = zip(plan.fields[len(key) :], row, strict=False)
+        return {field.name: value for field, value in named if field.columns[side]}
+
+    def summed(row: list[str | None] | None, side: int) -> Values | None:
+        return values(row[: len(plan.compared)], side) if row else None  # context has no sum
 
     def difference(row: Record) -> Difference:
         key_values, left, right, left_rows, right_rows, columns, *sums = json.loads(row.content)
@@ -240,12 +246,12 @@ def _differences(store: Store, run_id: int, plan: Plan, rows: list[Record]) -> l
             kind=row.kind,
             state=row.state,
             key=dict(zip(key, key_values, strict=True)),
-            left=[values(each, 0) or {} for each in left],
-            right=[values(each, 1) or {} for each in right],
+            left=[values(each, 0) for each in left],
+            right=[values(each, 1) for each in right],
             left_rows=left_rows,
             right_rows=right_rows,
-            left_sum=values(left_sum, 0),
-            right_sum=values(right_sum, 1),
+            left_sum=summed(left_sum, 0),
+            right_sum=summed(right_sum, 1),
             columns=columns,
             first_seen=first_seen,
             age_days=_age_days(first_seen, slot),

@@ -58,6 +58,7 @@ class Field(BaseModel):
     is_currency: bool = False
     tolerance: Decimal = Decimal(0)  # seconds, for dates and times
     precision: int | None = None  # the fewer digits of a second, where the sides' differ
+    has_only_days: tuple[bool, bool] = (False, False)  # by its first rows, which made it a date
 
     def column(self, side: int) -> Column:
         column = self.columns[side]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from pydantic import BaseModel
 
-from fanfold.files.cells import CURRENCIES
+from fanfold.files.currencies import CURRENCIES
 from fanfold.reconcile.plan import SIDES, Plan, Tally
 from fanfold_shared.model.counters import EXACT, Counters
 from fanfold_shared.store import alerts, reconciling

@@ -84,6 +84,11 @@ def _field(
     if type_ is None and (is_listed or is_worked_out):
         type_ = "number"
     type_ = type_ or _guessed_type(name, pair, readers, is_key, name in options.tolerances)
+    days = [False, False]
+    if type_ in ("date", "timestamp") and name not in options.types:
+        if all(column.holds != "date" for column in pair):
+            days = [_has_only_days(*each) for each in zip(pair, readers, strict=True)]
+        type_ = "date" if any(days) else type_
     if is_worked_out and type_ != "number":
         raise UsageError(f"{name!r} is worked out as an amount, so it cannot be a {type_}.")
     is_amount = is_listed if options.amounts is not None else _is_amount(name, pair)
@@ -100,7 +105,13 @@ def _field(
         is_amount=is_amount,
         tolerance=options.tolerances.get(name, options.for_money if is_money else Decimal(0)),
         precision=min(digits) if len(digits) > 1 else None,
+        has_only_days=(days[0], days[1]),
     )
+
+
+def _has_only_days(column: Column, reader: Reader) -> bool:
+    cells = reader.sample(column) if column.holds in ("text", "untyped") else []
+    return bool(cells) and not any(":" in cell for cell in cells)
 
 
 def _is_amount(name: str, pair: Pair) -> bool:

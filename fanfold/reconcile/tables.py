@@ -24,7 +24,7 @@ from fanfold_shared.schedules.zones import find_zone
 from fanfold_shared.sources.sql import catalog, selects
 
 BLOCK_BYTES = 4 * 2**20  # the most text that a server joins into one value
-_FIRST_ROWS, _MOST_ROWS = 10, 20_000  # of one fetch
+_MOST_ROWS = 20_000  # of one fetch
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 300, 4000
 
 # The first three fix how values are written as text. JIT and parallel workers are turned off
@@ -226,14 +226,21 @@ class TableReader:
     def blocks(self, plan: Plan, *conditions: Expression) -> Iterator[bytes]:
         """The rows as CSV, a few megabytes at a time."""
         query = self.select(self.line(plan)).where(*conditions)
-        rows = _FIRST_ROWS
+        streaming = {"stream_results": True, "max_row_buffer": 1}
         with (
             self.connect() as connection,
-            connection.execute(query, execution_options={"yield_per": rows}) as result,
+            connection.execute(query, execution_options=streaming) as result,
         ):
-            while lines := result.scalars().fetchmany(rows):
-                yield (block := as_block(lines))
-                rows = max(min(rows * 8, _MOST_ROWS, rows * BLOCK_BYTES // len(block)), 1)
+            # Past the one row that SQLAlchemy has buffered, the driver's cursor is twice as quick.
+            rows: Sequence[Any] = [first] if (first := result.fetchone()) else []
+            failure = connection.dialect.loaded_dbapi.Error
+            while rows:
+                yield (block := as_block([line for (line,) in rows]))
+                most = min(len(rows) * 8, _MOST_ROWS, len(rows) * BLOCK_BYTES // len(block))
+                try:
+                    rows = result.cursor.fetchmany(max(most, 1))
+                except failure as error:
+                    raise sa.exc.DBAPIError.instance(None, None, error, failure) from error
 
     def _read_only_sqlite(self) -> sa.Engine:
         """Not the app's engine, which would create a missing file and change the journal mode."""

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fanfold.files import cells
-from fanfold.files.cells import CURRENCIES, Blame, Spelling, let, literal, without_zeros
+from fanfold.files.cells import Blame, Spelling, let, literal, without_zeros
+from fanfold.files.currencies import CURRENCIES
 from fanfold.reconcile.plan import Column, Field, Plan
 
 EXACT_TYPE = "DECIMAL(38, 18)"
@@ -47,6 +48,10 @@ def of_side(
             rounded = blame.fail(cell, "was rounded by a spreadsheet. Export the file again")
             number = cells.number(cell, spelling, blame)
             return f"CASE WHEN contains({cell}, 'E+') THEN {rounded} ELSE {number} END"
+        if field.has_only_days[side]:
+            has_time = blame.fail(cell, "has a time, unlike the first rows. Set --type (types=)")
+            day = cells.value(cell, "date", spelling, blame)
+            return f"CASE WHEN contains({cell}, ':') THEN {has_time} ELSE {day} END"
         takes_words = field.type == "number" and not field.is_amount and not column.terms
         return cells.value(cell, "boolean" if takes_words else field.type, spelling, blame)
 

@@ -210,6 +210,11 @@ class Work:
         for tally, label in zip(tallies, plan.labels, strict=True):
             if not (tally.rows or self._job.allow_empty):
                 raise UsageError(f"{label} has no rows to compare.")
+        if plan.amounts and all(tally.rows and not tally.totals for tally in tallies):
+            raise UsageError(
+                f"{plan.amounts[0].name!r} is empty in every row, so no money would be compared. "
+                "If a workbook has formulas there, open it and save it again."
+            )
         comparison.judge(
             ctx.scheduled_for.timestamp(), past.first_seen, past.explained, past.is_late
         )

@@ -8,7 +8,7 @@ from uuid import uuid4
 import pytest
 import sqlalchemy as sa
 
-from fanfold import App
+from fanfold import App, CsvFile
 from fanfold.reconcile import Side, differences, plan, ranges, reconcile, tables
 from tests import servers
 
@@ -327,6 +327,20 @@ def test_a_side_that_row_level_security_filters_is_refused_unless_it_is_meant(la
             assert reader.found(replace(left, visible_only=True), right) == set()
     finally:
         lab.execute(left, f"DROP OWNED BY {role}; DROP ROLE {role}")
+
+
+def test_a_timestamp_is_compared_by_day_with_a_file_that_has_only_days(lab, tmp_path):
+    rows = [(n, "2026-03-02 10:30:00") for n in (1, 2)]
+    (path := tmp_path / "bank.csv").write_text("id,day\n1,2026-03-02\n2,2026-03-03\n")
+    ledger = lab.table("postgres", "id INTEGER, day TIMESTAMP", rows)
+    assert lab.found(ledger, CsvFile(path)) == {("different", "2")}
+    assert "day is compared by day" in lab.summary.remarks
+
+
+def test_an_error_in_the_middle_of_a_table_fails_the_run(lab):
+    rows = [(n,) for n in range(1000)]
+    broken = lab.table("postgres", "id INTEGER", rows, where="1 / (900 - id) >= 0")
+    assert "division by zero" in lab.run(broken, lab.table("sqlite", "id INTEGER", rows)).error
 
 
 def test_pages_and_the_export_hold_every_difference_as_text(lab):

@@ -117,6 +117,7 @@ def test_a_statement_reads_the_same_however_it_was_saved(read, content, options)
         (STATEMENT + "Yhteensä,2024-02-01,1208.40\n", "Line 4 .*--skip-footer"),
         ("ref\tday\tamount\nA1\t2024-01-03\t1.250\n", "Line 2 .*'1.250'.* two ways"),
         (STATEMENT.replace("1250.50", "12 apples"), "Line 2 .* not a number"),
+        (STATEMENT.replace("1250.50", "1.25 MIO"), "Line 2 .* not a number"),
         (STATEMENT[15:], "--header"),
         ("A0,2024-01-01,5\n" + STATEMENT, "Line 1 .* looks like a row"),
         (gzip.compress(STATEMENT.encode(), mtime=0)[:-9], "not complete"),

@@ -96,6 +96,23 @@ def test_a_number_that_starts_like_a_date_is_not_cut_down_to_one(compare):
     assert [each.columns for each in compare.items] == [["invoice"]]
 
 
+def test_a_time_far_down_a_column_of_days_is_not_dropped(compare):
+    days = "ref,day\n" + "".join(f"R{n},2026-01-01\n" for n in range(1200))
+    error = compare(f"{days}R,2026-01-01 10:00\nR-1,\n", f"{days}R,2026-01-01 18:00\nR-1,\n")
+    assert "has a time, unlike the first rows" in error
+
+
+def test_digits_beside_a_file_of_dates_are_read_as_dates_or_refused(compare):
+    assert compare("ref,day\nA,2026-03-02\n", "ref,day\nA,20260302\n").verdict == "equal"
+    assert "'46083' in 'day' is not a date" in compare(
+        "ref,day\nA,2026-03-02\n", "ref,day\nA,46083\n"
+    )
+
+
+def test_amounts_that_are_all_empty_are_not_equal(compare):
+    assert "no money would be compared" in compare(*["ref,amount\nA,\nB,\n"] * 2)
+
+
 def test_two_files_are_compared_by_meaning_each_in_its_own_spelling(compare):
     left = (
         "ref,day,delta,at,clock,paid,doc\n"
@@ -115,7 +132,7 @@ def test_two_files_are_compared_by_meaning_each_in_its_own_spelling(compare):
 
 def test_the_rows_of_a_grouped_side_add_up_to_one(compare):
     ledger = (
-        "ref,amount,currency,invoice\nB1,60.10,EUR,1\nB1,39.90,EUR,2\nB2,1,EUR,3\nB2,2,EUR,4\n"
+        "ref,amount,currency,invoice\nB1,60.10,EUR,1\nB1,39.90,EUR,2\nB2,1.00,EUR,3\nB2,2,EUR,4\n"
         "B3,1,EUR,5\nB3,1,USD,6\nB4,1,EUR,7\n"
     )
     bank = "ref,amount,currency\nB1,100,EUR\nB2,3.01,EUR\nB3,2,EUR\nB4,1,EUR\nB4,1,EUR\n"
@@ -123,7 +140,8 @@ def test_the_rows_of_a_grouped_side_add_up_to_one(compare):
     found = [(each.key["ref"], each.kind) for each in compare.items]
     assert found == [("B2", "different"), ("B3", "different"), ("B4", "duplicate")]
     short = compare.items[0]
-    assert (short.left_sum["amount"], [row["invoice"] for row in short.left]) == ("3", ["3", "4"])
+    assert short.left_sum == {"amount": "3.00", "currency": "EUR"}
+    assert [row["invoice"] for row in short.left] == ["3", "4"]
     assert summary.left_rows == 7
 
 
