@@ -173,6 +173,17 @@ class Order(Base):
     number = sa.Column("id", sa.Integer, primary_key=True)
     status = sa.Column("state", sa.String(9), server_default="new")
     edits = sa.Column(sa.Integer, default=0, onupdate=sa.text("edits + 1"))
+    dog_id = sa.Column(sa.ForeignKey("dogs.id"))
+    dog = orm.relationship("Dog")
+    label = orm.synonym("status")
+    shouted = orm.column_property(sa.func.upper(status))
+
+
+class Draft(Base):
+    __tablename__ = "drafts"
+    id, words = sa.Column(sa.Integer, primary_key=True), sa.Column(sa.Integer)
+    version = sa.Column(sa.Integer)
+    __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
 
 
 class Animal(Base):
@@ -201,8 +212,56 @@ def test_a_model_is_written_as_its_session_would(app, call, sql):
         return first.status, first.edits
 
     assert call(write) == ("sent", 1)
-    assert stored(sql, "orders") == [(1, "sent", 1), (2, None, 1), (3, "due", 0), (4, "new", 0)]
+    orders = [(1, "sent", 1), (2, None, 1), (3, "due", 0), (4, "new", 0)]
+    assert [row[:3] for row in stored(sql, "orders")] == orders
     assert stored(sql, "animals NATURAL JOIN dogs") == [(1, "dog", 0), (2, "dog", 5)]
+
+
+@on_sqlite
+def test_the_sessions_objects_are_flushed_first_and_show_an_update(app, call, sql):
+    Base.metadata.create_all(app.engine())
+
+    def write(ctx):
+        ctx.session.autoflush = False
+        ctx.session.add_all([order := Order(number=1), Dog(id=1)])
+        ctx.update(Order, [{"number": 1, "status": "paid"}])
+        seen = [order.status, order.shouted]
+        ctx.update(Order, [{"number": "1", "status": "sent"}])
+        found = ctx.update(Animal, [{"id": n, "species": "dog"} for n in (1, 2)])
+        return *seen, order.status, order.shouted, found
+
+    assert call(write) == ("paid", "PAID", "sent", "SENT", 1)
+
+
+def test_rows_from_one_dict_and_of_numpy_numbers(call, sql):
+    import numpy
+
+    sql("CREATE TABLE items (id int PRIMARY KEY, n int)")
+
+    def rows(factor):
+        row = {}
+        for n in numpy.arange(1, 4):
+            row.update(id=n, n=n * factor)
+            yield row
+
+    assert call(lambda ctx: (ctx.insert("items", rows(1)), ctx.update("items", rows(2))))[1] == 3
+    assert stored(sql, "items") == [(1, 2), (2, 4), (3, 6)]
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+def test_a_value_that_mariadb_would_store_as_another_is_refused(call, sql):
+    sql("CREATE TABLE items (id int PRIMARY KEY, a text, b blob, c tinytext, tags json)")
+    sql("INSERT INTO items (id) VALUES (1), (2)")
+    too_long = {"a": "x" * 70_000, "b": b"x" * 70_000, "c": "é" * 200}
+
+    def write(ctx):
+        for name, value in too_long.items():
+            with pytest.raises(sa.exc.DataError, match="too long|Incorrect string"):
+                ctx.update("items", [{"id": 1, name: value}, {"id": 2, name: value[:1]}])
+        with pytest.raises(UsageError, match="tags was given a list"):
+            ctx.update("items", [{"id": 1, "tags": [7]}])
+
+    call(write)
 
 
 @on_sqlite
@@ -216,6 +275,11 @@ def test_mistakes_are_named(call, sql):
         ("insert", "items", None, "were given a NoneType"),
         ("insert", ROWS, "items", "take a Table, a model or a table's name"),
         ("update", "items", [{"n": 1}], "finds rows of items by id"),
+        ("update", "items", [{"id": 1, "n": sa.func.abs(-1)}], "n was given SQL"),
+        ("insert", "items", [{1: 2}], "names its columns with text"),
+        ("insert", Order, [{"label": "due"}], "Order.label is not one"),
+        ("insert", Order, [{"dog": None}], "Order.dog is not one"),
+        ("update", Draft, [{"id": 1, "words": 5}], "Give version in every row"),
         ("update", "log", [{"id": 1}], "log has none"),
     ]
 

@@ -33,7 +33,9 @@ def runs_of(rows: Any) -> Iterator[Columns]:
         return
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise _not_rows(rows)
-    unread = iter([rows] if isinstance(rows, Mapping) else rows)
+    rows = [rows] if isinstance(rows, Mapping) else rows
+    # A generator may fill one dict anew for each row, so each is copied as it comes.
+    unread = iter(rows) if isinstance(rows, list) else map(_as_dict, rows)
     while some := list(islice(unread, _ROWS_AT_ONCE)):
         yield from _of_dicts(some if set(map(type, some)) == {dict} else list(map(_as_dict, some)))
 
@@ -55,6 +57,8 @@ def _of_dicts(rows: list[dict[str, Any]]) -> Iterator[Columns]:
 
 
 def _as_dict(row: Any) -> dict[str, Any]:
+    if type(row) is dict:
+        return row.copy()
     if not (isinstance(row, Mapping) or hasattr(row, "_asdict")):
         raise _not_rows(row)
     return dict(row if isinstance(row, Mapping) else row._asdict())
@@ -62,6 +66,7 @@ def _as_dict(row: Any) -> dict[str, Any]:
 
 def _of_frame(frame: Any) -> Columns:
     if hasattr(frame, "to_pydict"):  # Arrow
+        _check_names(frame.schema.names)
         return dict(frame.to_pydict())
     if not hasattr(frame, "columns"):
         raise _not_rows(frame)
@@ -69,10 +74,16 @@ def _of_frame(frame: Any) -> Columns:
         return dict(frame.to_dict(as_series=False))
     if named := [name for name in frame.index.names if name and name not in frame.columns]:
         frame = frame.reset_index(named)
-    if not frame.columns.is_unique:
-        raise UsageError("The data frame has two columns of one name. Drop or rename one.")
+    _check_names(list(frame.columns))
     # pandas writes a missing value as NaN, NaT or NA.
     return dict(frame.astype(object).where(frame.notna(), None).to_dict("list"))
+
+
+def _check_names(names: list[Any]) -> None:
+    if len(set(names)) < len(names):
+        raise UsageError("The data frame has two columns of one name. Drop or rename one.")
+    if not names:
+        raise UsageError("The data frame has rows, but no columns.")
 
 
 def _not_rows(given: object) -> UsageError:

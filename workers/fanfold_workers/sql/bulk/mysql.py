@@ -17,6 +17,7 @@ from fanfold_workers.sql.bulk.carrier import (
 )
 from fanfold_workers.sql.bulk.template import Template
 
+_BYTES_A_CHARACTER = 4  # at most
 _TABLE = "table_schema = coalesce(:schema, database()) AND table_name = :name"
 _IS_PLAIN = sa.text(f"""
 SELECT table_type = 'BASE TABLE' AND NOT EXISTS (
@@ -26,6 +27,7 @@ SELECT table_type = 'BASE TABLE' AND NOT EXISTS (
 """)
 _COLUMNS = sa.text(f"""
 SELECT lower(column_name) AS name, character_set_name AS charset, collation_name AS collation,
+  CASE WHEN data_type REGEXP 'text|blob' THEN character_octet_length END AS most_bytes,
   is_generated <> 'NEVER' AS is_generated, column_name IN (
     SELECT column_name FROM information_schema.statistics WHERE {_TABLE} AND NOT non_unique
   ) AS is_unique
@@ -45,7 +47,8 @@ def carrier_for(template: Template, connection: sa.Connection) -> Carrier | None
     if template.depends_on_order(unique) or template.reads_what_it_sets:
         return None
     collated = "CONVERT({{}} USING {0.charset}) COLLATE {0.collation}".format
-    return Updates(template, {each.name: collated(each) for each in columns if each.collation})
+    collations = {each.name: collated(each) for each in columns if each.collation}
+    return Updates(template, collations, {each.name: each.most_bytes for each in columns})
 
 
 class Inserts:
@@ -64,8 +67,10 @@ class Inserts:
 class Updates:
     """Joins the table to the values. Each column of those has one type, so none may be mixed."""
 
-    def __init__(self, template: Template, collations: dict[str, str]) -> None:
-        self._template, self._collations = template, collations
+    def __init__(
+        self, template: Template, collations: dict[str, str], most_bytes: dict[str, int | None]
+    ) -> None:
+        self._template, self._collations, self._most_bytes = template, collations, most_bytes
 
     def pack(self, values: list[list[Any]], driver: Any) -> Packed | None:
         packed = Packed([], [])
@@ -78,11 +83,15 @@ class Updates:
                 is_alike = len(kinds) <= 1 or (kinds == {int, float} and are_exact_as_floats(each))
             if not is_alike:
                 return None
+            name = "" if slot.column is None else slot.column.name.lower()
+            packed.texts.append(texts := _literals(each, driver))
+            # From one column to another, MariaDB cuts a TEXT or BLOB that is too long, silently.
+            most_bytes = self._most_bytes.get(name)
+            if most_bytes and max(map(len, texts)) * _BYTES_A_CHARACTER > most_bytes:
+                return None
             # A literal takes on the collation of the key that it is compared with. These do not.
-            is_text_key = slot.column is not None and slot.is_key and kinds == {str}
-            name = slot.column.name.lower() if slot.column is not None and is_text_key else ""
-            packed.texts.append(_literals(each, driver))
-            packed.types.append(self._collations.get(name, "{}"))
+            is_text_key = slot.is_key and kinds == {str}
+            packed.types.append(self._collations.get(name, "{}") if is_text_key else "{}")
         return packed
 
     def send(self, cursor: Any, packed: Packed, values: list[list[Any]]) -> None:

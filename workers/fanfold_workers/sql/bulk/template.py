@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -14,6 +14,7 @@ from fanfold_workers.bulk_rows import Columns, dicts_of, length_of
 from fanfold_workers.sql import statements
 
 _PLACEHOLDER = re.compile(r"%%|%\((.*?)\)s")
+_NUMPY_NUMBER = re.compile(r"<class 'numpy\.(u?int|float|bool)")
 
 
 class Slot(NamedTuple):
@@ -33,6 +34,8 @@ class Template:
     ) -> None:
         self.table, self.is_update, dialect = table, is_update, connection.dialect
         for name in names:
+            if not isinstance(name, str):
+                raise UsageError(f"A row names its columns with text, and not with {name!r:.60}.")
             if name not in table.c:
                 raise unknown(f"column of {table.fullname}", name, table.c.keys())
         keys = {f"fanfold_key_{n}": each for n, each in enumerate(table.primary_key) if is_update}
@@ -96,7 +99,8 @@ class Template:
             for slot in self.slots
         )
         pairs = zip(lists, self._processors, strict=True)
-        return [list(map(process, each)) if process else each for each, process in pairs]
+        values = (list(map(process, each)) if process else each for each, process in pairs)
+        return list(map(partial(_storable, connection.dialect), self.slots, values))
 
     def _default_values(self, columns: Columns, connection: sa.Connection) -> Columns:
         defaults: list[tuple[Any, Any]] = self._defaults
@@ -121,6 +125,24 @@ class _DefaultContext:
 
     def get_current_parameters(self, isolate_multiinsert_groups: bool = True) -> dict[str, Any]:
         return self.current_parameters
+
+
+def _storable(dialect: sa.Dialect, slot: Slot, values: list[Any]) -> list[Any]:
+    """Drivers store some objects as their text or their bytes, with no error."""
+    kinds = set(map(type, values))
+    if any(issubclass(kind, sa.ClauseElement | sa.ColumnOperators) for kind in kinds):
+        raise UsageError(
+            f"ctx.insert and ctx.update take values, and {slot.name} was given SQL. Use "
+            "ctx.db.execute() for that, or None for NULL."
+        )
+    if dialect.name in ("mysql", "mariadb") and not kinds.isdisjoint((list, tuple, dict)):
+        raise UsageError(
+            f"{slot.name} was given a list or a dict. If it holds JSON, pass a Table that says "
+            "so, or use json.dumps(): to MariaDB such a column is text."
+        )
+    if numbers := {kind for kind in kinds if _NUMPY_NUMBER.match(repr(kind))}:
+        return [each.item() if type(each) in numbers else each for each in values]
+    return values
 
 
 def _positional(compiled: SQLCompiler) -> tuple[str, list[str]]:
