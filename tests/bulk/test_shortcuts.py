@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 
-from fanfold import Retry, Rows
+from fanfold import Permanent, Retry, Rows
 from fanfold_shared.sources.sql import unchanged
 
 on_servers = pytest.mark.parametrize("kind", ["postgres", "mariadb"])
@@ -133,6 +133,20 @@ def test_a_handler_that_looks_only_later_gets_its_rows(app, sql, statements, swa
     run = app.run(charge, threads=1)
     assert (run.state, run.counters["named"]) == ("succeeded", 100)
     assert sql("SELECT DISTINCT cents FROM accounts") == [(1,)]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_a_late_look_fails_no_row_even_if_the_handler_wraps_every_error(app, sql, statements):
+    @app.job(over=Rows(accounts, where=accounts.c.id < 6), batch_size=1)
+    def look(batch, ctx):
+        try:
+            if ctx.db.scalar(sa.select(accounts.c.id).where(batch.where)) == 4:
+                ctx.add(batch[0].name)
+        except BaseException as error:
+            raise Permanent("wrapped") from error
+
+    run = app.run(look, threads=1)
+    assert (run.state, run.counters["name"]) == ("succeeded", 1)
 
 
 @pytest.mark.parametrize("kind", ["postgres"])

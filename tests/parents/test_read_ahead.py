@@ -2,9 +2,10 @@
 
 import uuid
 
+import pytest
 import sqlalchemy as sa
 
-from fanfold import Rows
+from fanfold import Range, Rows
 from fanfold_shared.sources import Walk
 from tests.sources.world import Transaction, pk
 
@@ -31,6 +32,15 @@ def read_on(world, source, size):
         else:
             pages.append(walk.read(last.position(len(last.items)), None, size, txn))
     return [page for page in pages if page.items]
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+def test_parents_with_the_same_children_share_no_value_that_can_change(world):
+    columns = sa.Column("number", sa.Integer), sa.Column("tags", sa.JSON)
+    table = world.table("children", pk(), *columns, rows=[(n, n, []) for n in range(4)])
+    source = Range(0, 12).then(lambda n: Rows(table, where=table.c.number == n // 3))
+    pages = read_on(world, source, 1000)
+    assert len({id(page.items[0].tags) for page in pages}) == len(pages) == 12
 
 
 def test_they_are_the_same_and_take_few_queries_where_that_is_safe(world, kind):

@@ -199,6 +199,42 @@ def test_a_later_batch_sees_what_an_earlier_one_wrote_to_its_parent(app, outside
     assert calls.most_shared > 2
 
 
+@pytest.mark.parametrize("change", ["leaves", "gains children", "past childless", "in a view"])
+def test_a_parent_is_met_as_an_earlier_batch_left_it(app, outside, calls, change):
+    source, children_of = Rows(owners), FAMILIES.below[0]
+    changed, expected = 21, EVERYONE
+    if change == "leaves":
+        source = Rows(sa.select(owners.c.id), where=owners.c.cents == 0)
+        expected = [n for n in EVERYONE if n != changed]
+    elif change == "past childless":
+        changed, expected = 58, [*range(1, 21), 58, 59, 60]
+        outside.execute(wallets.delete().where(wallets.c.owner_id.between(21, 57)))
+    else:
+
+        def children_of(owner):
+            has_some = owner.id != changed or owner.cents
+            return Rows(wallets, where=wallets.c.owner_id == (owner.id if has_some else 0))
+
+    if change == "in a view":
+        outside.execute("CREATE VIEW shown AS SELECT id, cents FROM owners")
+        key, cents = sa.Column("id", sa.Integer, primary_key=True), sa.Column("cents", sa.Integer)
+        source = Rows(sa.Table("shown", sa.MetaData(), key, cents))
+
+    @app.job(over=source.then(children_of), concurrency=1)
+    def job(batch, ctx):
+        calls.note(batch, ctx)
+        [owner] = ctx.parents
+        if owner.id == 20:
+            ctx.update(owners, {"id": changed, "cents": 100})
+        if owner.id == changed:
+            ctx.add("seen", owner.cents)
+
+    run = app.run("job")
+    assert [owner for _, owner in calls] == expected
+    assert run.counters["seen"] == (0 if change == "leaves" else 100)
+    assert calls.most_shared > 2
+
+
 def test_a_later_filter_sees_what_an_earlier_batch_inserted(app, outside, calls):
     def unless_logged(owner):
         is_logged = sa.exists().where(log.c.cents == wallets.c.owner_id - 1)

@@ -10,7 +10,7 @@ from fanfold_shared.sources import Walk
 
 
 class Transaction(ExitStack):
-    locks_rows = False
+    locks_rows = has_changed_parents = False
 
     def __init__(self, world, writes=True):
         super().__init__()

@@ -139,6 +139,10 @@ class BatchControl:
         """Whether the handler has looked at any row, and not only at `where` or the length."""
         return self.for_handler._was_read
 
+    def require_rows(self) -> None:
+        """Raise if the handler has looked at rows of which only the keys were read."""
+        self.for_handler._require_rows()
+
     @property
     def cuttable_since(self) -> float | None:
         """When the pass began, for as long as the batch can still be cut short."""

@@ -63,10 +63,6 @@ class UnitOfWork(BatchTransaction, Protocol):
     @property
     def is_open(self) -> bool: ...
 
-    @property
-    def has_changed_parents(self) -> bool:
-        """Whether it has written to a table of the batch's parents, which are cached."""
-
     def waited(self) -> float:
         """Seconds spent waiting for a connection, or for SQLite's write lock."""
 

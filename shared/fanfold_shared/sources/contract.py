@@ -97,6 +97,10 @@ class BatchTransaction(Protocol):
     def locks_rows(self) -> bool:
         """Whether to read as under `lock=True` where that is possible, after a conflict."""
 
+    @property
+    def has_changed_parents(self) -> bool:
+        """Whether one of its batches has written to a table of parents, which a walk caches."""
+
     def writes_to(self, db: str | None) -> bool:
         """Whether a batch read from this database is also committed there."""
 

@@ -24,7 +24,7 @@ from fanfold_shared.sources.protocol import Site, Slice, Source, Survey
 from fanfold_shared.sources.read_ahead import ReadAhead
 from fanfold_shared.sources.snapshot import Snapshot
 from fanfold_shared.sources.sql.tables import Tables, joining
-from fanfold_shared.sources.tree import TreeNode, labels
+from fanfold_shared.sources.tree import Branch, TreeNode, Unreadable, labels
 
 PARENTS_PER_PAGE = 256
 CHILDLESS_PER_READ = 200  # then the cursor moves, so that the shard can be stopped or split
@@ -135,7 +135,7 @@ class _Search:
             return None
 
         for branch in node.branches(after, upto):
-            if self._childless_left <= 0:
+            if self._childless_left <= 0 or self._is_out_of_date(node, branch):
                 return self.empty_page(is_last=False)
             try:
                 child = node.child(branch)
@@ -162,6 +162,21 @@ class _Search:
             self._childless_left -= 1
             self._passed = child.path + branch.upto
         return None
+
+    def _is_out_of_date(self, node: TreeNode, branch: Branch) -> bool:
+        """Whether an earlier batch of the transaction may have changed a parent not yet begun.
+
+        Its values say which children it has, and it may have left its filter.
+        """
+        txn, parent = self._txn, branch.parent
+        if not (txn and self._ahead and txn.has_changed_parents) or branch.after:
+            return False
+        if isinstance(parent, Unreadable) or not (connection := txn.open_on(node.db)):
+            return False
+        if not (snapshot := parent.slice.snapshot(slice(parent.place, parent.place + 1))):
+            return False
+        comparisons = snapshot.comparisons(1, snapshot.tables, was_read=True, is_parent=False)
+        return not all(is_same(connection) for is_same in comparisons)
 
     def _page_of(self, node: TreeNode, found: Slice, upto: Path, is_last: bool) -> Page:
         node.check_totals(upto)

@@ -67,14 +67,16 @@ class Guard:
         self._own_source = OwnSource(batch, self._items, self._snapshots, writes, outside)
         self._is_stale = False  # a comparison has failed already
 
-    @property
-    def has_changed_parents(self) -> bool:
-        return any(meet(each.tables, self._writes.changed) for each in self._parents)
+    def has_changed_parents(self, connection: Connection) -> bool:
+        return any(self._has_changed(each, connection) for each in self._parents)
 
-    @property
-    def has_changed_items(self) -> bool:
+    def has_changed_items(self, connection: Connection | None) -> bool:
         items = self._items
-        return bool(items in self._snapshots and items and meet(items.tables, self._writes.changed))
+        return bool(items in self._snapshots and items and self._has_changed(items, connection))
+
+    def _has_changed(self, snapshot: Snapshot, connection: Connection | None) -> bool:
+        changed = self._writes.changed
+        return bool(changed and self._among(snapshot, changed, connection))
 
     def lock_after_earlier_batches(self, connection: Connection) -> bool:
         """Lock what was read from the tables that the transaction has changed already.

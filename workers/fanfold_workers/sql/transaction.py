@@ -33,6 +33,7 @@ class SqlAlchemyTransaction:
     ) -> None:
         self.tally, self.footprint = Tally(), Footprint()
         self.locks_rows = bool(locks and locks.has_source)
+        self.has_changed_parents = False
         self._databases = databases
         self._writes_to = writes_to
         self._locks = locks
@@ -60,10 +61,6 @@ class SqlAlchemyTransaction:
     @property
     def is_open(self) -> bool:
         return self._connection is not None
-
-    @property
-    def has_changed_parents(self) -> bool:
-        return bool(self._guard and self._guard.has_changed_parents)
 
     def target_of(self, db: str | None) -> str | None:
         return self._writes_to or db
@@ -156,6 +153,7 @@ class SqlAlchemyTransaction:
             self._connection.take_back()
             with self.footprint.statement() if self._writes.changed else nullcontext():
                 self._guard.check(self._connection)
+            self.has_changed_parents |= self._guard.has_changed_parents(self._connection)
         self._guard.refuse_what_cannot_be_kept(self._connection)
 
     @property
@@ -166,7 +164,7 @@ class SqlAlchemyTransaction:
 
     def end_batch(self) -> None:
         assert self._guard
-        self.locks_rows |= self._guard.has_changed_items
+        self.locks_rows |= self._guard.has_changed_items(self._connection)
         self._writes = self._writes.for_next_batch()
         if session := self._session:
             self._session = None
@@ -182,7 +180,9 @@ class SqlAlchemyTransaction:
         return bool(connection and (self._writes.changed or connection.dialect.name == "sqlite"))
 
     def explain_failure(self, error: Exception) -> None:
-        self._check_not_undone()  # the handler may have wrapped that error
+        self._check_not_undone()  # the handler may have wrapped that error, or the next
+        if self._guarded:
+            self._guarded.require_rows()
         if self._guard and self._connection and self.classify(error) in ("refusal", "other"):
             self._connection.guard = None
             self._guard.check(None)

@@ -19,6 +19,7 @@ from fanfold_shared.sources.sql import selects
 from fanfold_shared.sources.sql.columns import KeyColumn
 from fanfold_shared.sources.sql.layout import Layout
 from fanfold_shared.sources.sql.selects import Column
+from fanfold_shared.sources.sql.snapshot import can_change_in_place
 
 if TYPE_CHECKING:
     from fanfold_shared.sources.sql.source import Rows
@@ -86,9 +87,12 @@ def fetch(sources: Sequence["Rows"], site: Site, size: int) -> list[Slice | None
         )
     if (places := _places_by_value(stored, found.ended, set(values))) is None:
         return []
+    # Two parents with one value must not share a dict or a list that a handler could change.
+    is_mutable = any(map(can_change_in_place, level.layout.select.selected_columns))
+    parts = (places.pop(value, None) if is_mutable else places.get(value) for value in values)
     return [
-        found.part(places[value], level.frame, _filter_of(source)) if value in places else None
-        for source, value in zip(sources, values, strict=False)
+        part and found.part(part, level.frame, _filter_of(source))
+        for source, part in zip(sources, parts, strict=False)
     ]
 
 
