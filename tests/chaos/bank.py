@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from pydantic import BaseModel
 
 from fanfold import App, Every, Rows
-from tests.chaos import shop
+from tests.chaos import scoring, shop
 from tests.chaos.fleet import shorten_lease
 from tests.safeguards import take_out
 
@@ -111,6 +111,7 @@ def make_app(database_url, ledger_url, namespace, under_django):
     for branch in BRANCHES:
         define_branch(app, branch, db)
     shop.define_jobs(app, db)
+    scoring.define_job(app, db)
 
     @app.job(schedule=Every(1), behind="all", max_runs=4, writes_to=db)
     def tick(ctx):

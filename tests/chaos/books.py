@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import sqlalchemy as sa
 
-from tests.chaos import bank, shop
+from tests.chaos import bank, scoring, shop
 from tests.chaos.fleet import pid_of
 
 OPEN_RUNS = sa.text(
@@ -31,7 +31,9 @@ class Books:
         self._interest = {}  # by run
         self._gifts = {}  # likewise
         self._fee_runs = []
+        self._scoring_runs = []
         bank.open_accounts(self._ledger)
+        scoring.open_loans(self._ledger)
 
     def own(self, query):
         return read(self._app.engine(), sa.text(query) if isinstance(query, str) else query)
@@ -40,7 +42,7 @@ class Books:
         self._app.deployment.databases.close()
 
     def keep_busy(self):
-        """Give each branch a run that is going, and one that waits. Give the shop's jobs one."""
+        """Give each branch a run that is going, and one that waits. Give the other jobs one."""
         going = Counter(run.name for run in self.own(OPEN_RUNS)) if self._interest else Counter()
         for branch in bank.BRANCHES:
             if going[branch] < 2:
@@ -51,6 +53,8 @@ class Books:
                 self._gifts[self._app.trigger(job, {"cents": cents}).id] = cents
         if not going[shop.FEE_JOB]:
             self._fee_runs.append(self._app.trigger(shop.FEE_JOB).id)
+        if not going[scoring.JOB]:
+            self._scoring_runs.append(self._app.trigger(scoring.JOB).id)
 
     def _trigger(self, branch):
         interest = self._random.randrange(1, 2**32)
@@ -86,6 +90,9 @@ class Books:
 
     def fees(self):
         return sum(self._app.get_run(run).items_done for run in self._fee_runs)
+
+    def audit_calls(self, path):
+        return scoring.audit(self._ledger, self._scoring_runs, path)
 
     def _last_tick(self, moment):
         query = f"SELECT max(id) FROM fanfold_runs WHERE slot <= {int(moment * 1e6)}"

@@ -66,6 +66,7 @@ class Storm:
         self._seed = f"{seed} {kind} {ledger}"
         self._random = random.Random(self._seed)
         self._namespace = f"chaos-{uuid.uuid4().hex[:8]}"
+        self._calls_path = f"{folder}/calls-{self._namespace}.txt"
         self._hits = Counter()
         self._cures = []  # when, and what
         self._leaving = []
@@ -92,7 +93,8 @@ class Storm:
             unclean = [member for member in self._leaving if member.exit_code]
             assert not unclean, f"SIGTERM ended these with an error: {unclean}"
             books = self._books
-            return hits, books.audit(calm) | self._application.audit(books.gifts(), books.fees())
+            checked = books.audit(calm) | books.audit_calls(self._calls_path)
+            return hits, checked | self._application.audit(books.gifts(), books.fees())
 
     @property
     def hits(self):
@@ -128,6 +130,7 @@ class Storm:
             for role in ROLES
         ]
         shared = {"FANFOLD_APP": "tests.chaos.bank:app", "FANFOLD_NAMESPACE": self._namespace}
+        shared["CHAOS_CALLS"] = self._calls_path
         shared["CHAOS_WITHOUT"] = " ".join(self._without)
         shared["CHAOS_DJANGO"] = "yes" * self._under_django
         self._fleet = stack.enter_context(Fleet(self._folder, **shared))

@@ -20,4 +20,4 @@ def test_a_short_storm_leaves_every_balance_right(kind, ledger, broker, tmp_path
     assert hits.total() >= FAULTS
     assert set(hits) | {LOST_REPLY} == set(MIX)
     assert checked["shards claimed again"]
-    assert all(checked[what] for what in ("deposits", "renewals", "closings", "orders"))
+    assert all(checked[what] for what in ("deposits", "renewals", "closings", "orders", "calls"))
