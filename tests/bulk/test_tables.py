@@ -256,7 +256,7 @@ def test_a_value_that_mariadb_would_store_as_another_is_refused(call, sql):
 
     def write(ctx):
         for name, value in too_long.items():
-            with pytest.raises(sa.exc.DataError, match="too long|Incorrect string"):
+            with pytest.raises(sa.exc.DataError, match=r"too long|Incorrect string"):
                 ctx.update("items", [{"id": 1, name: value}, {"id": 2, name: value[:1]}])
         with pytest.raises(UsageError, match="tags was given a list"):
             ctx.update("items", [{"id": 1, "tags": [7]}])

@@ -10,8 +10,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
-from contextlib import nullcontext
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -198,7 +197,7 @@ class ShardLoop:
         self.claim.progress, self._receipt = outcome.progress, outcome.receipt
 
     def _watch_over(self, attempt: Attempt, long_call: LongCall) -> Outcome:
-        """Cut the batch short in time, split the shard when asked, and enforce timeout and cancel."""
+        """Cut the batch short in time, split the shard when asked, and heed timeout and cancel."""
         timeout = self._job.timeout or math.inf
         answer = self._handler_thread.submit(attempt.run)
         answer.add_done_callback(lambda _: self._woken.set())
