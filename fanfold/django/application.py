@@ -12,7 +12,7 @@ from fanfold.app import AlertHook, App
 from fanfold.django import source as _  # noqa: F401 - from here on Rows takes querysets
 from fanfold.django.databases import DjangoDatabases, on_driver_connection
 from fanfold.django.lending import Lent
-from fanfold.django.transaction import DjangoTransaction, refuse_saves_on_other_threads
+from fanfold.django.transaction import DjangoTransaction, refuse_writes_on_other_threads
 from fanfold_shared.model.alert import Alert
 from fanfold_shared.model.errors import UsageError, unknown
 from fanfold_shared.model.jobs import require_ordinary
@@ -139,7 +139,7 @@ def _new_deployment() -> Deployment:
 def _under_django(deployment: Deployment) -> Deployment:
     deployment.unit_of_work = DjangoTransaction
     deployment.clean_up = close_old_connections
-    refuse_saves_on_other_threads()
+    refuse_writes_on_other_threads()
     return deployment
 
 

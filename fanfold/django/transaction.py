@@ -1,6 +1,7 @@
 """A batch's unit of work under Django: SQLAlchemy's, with its connection lent to Django's ORM."""
 
 import logging
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from contextvars import ContextVar
@@ -9,8 +10,7 @@ from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, close_old_connections, connections, router
 from django.db.backends.signals import connection_created
-from django.db.models.base import ModelBase
-from django.db.models.signals import pre_save
+from django.db.models.base import Model, ModelBase
 from sqlalchemy import Connection
 
 from fanfold.django import bulk, lending
@@ -124,36 +124,36 @@ def _writes_elsewhere(alias: str) -> UsageError:
     )
 
 
-def refuse_saves_on_other_threads() -> None:
+def refuse_writes_on_other_threads() -> None:
     """Django gives each thread a connection of its own, which commits at once."""
-    pre_save.connect(_check_thread)
     connection_created.connect(_watch)
 
 
 def _watch(connection: Any, **_: Any) -> None:
-    if not (isinstance(connection, lending.Lent) or _check_context in connection.execute_wrappers):
-        connection.execute_wrappers.insert(0, _check_context)  # Django pops others off the end
+    if not (isinstance(connection, lending.Lent) or _check_thread in connection.execute_wrappers):
+        connection.execute_wrappers.insert(0, _check_thread)  # Django pops others off the end
 
 
-def _check_context(execute: Any, sql: Any, parameters: Any, many: bool, context: Any) -> Any:
-    """The threads of `acreate`, `sync_to_async` and `to_thread` inherit the handler's context."""
-    if _handling.get() in _in_hand:
+def _check_thread(execute: Any, sql: Any, parameters: Any, many: bool, context: Any) -> Any:
+    if _in_hand:
         statement = statements.parse(str(sql), context["connection"].vendor)
-        if statement.changes or statement.inserts:
-            raise _on_another_thread("A write was made")
+        if (statement.changes or statement.inserts) and _works_for_a_handler():
+            raise UsageError(
+                "A write was made on another thread than the handler's, and so outside the "
+                "batch's transaction. Return results from the threads, and save in the handler. "
+                "Run async code that uses the ORM with async_to_sync."
+            )
     return execute(sql, parameters, many, context)
 
 
-def _check_thread(instance: Any, using: str, **_: Any) -> None:
-    if _in_hand and not isinstance(connections[using], lending.Lent):
-        items = (item for batch in _in_hand.copy() for item in batch.page.items)
-        if any(item is instance for item in items):
-            raise _on_another_thread(f"A {type(instance).__name__} of the batch was saved")
+def _works_for_a_handler() -> bool:
+    """The threads of `acreate`, `sync_to_async` and `to_thread` inherit the handler's context.
 
-
-def _on_another_thread(what: str) -> UsageError:
-    return UsageError(
-        f"{what} on another thread than the handler's, and so outside the batch's transaction. "
-        "Return results from the threads, and save in the handler. Run async code that uses the "
-        "ORM with async_to_sync."
-    )
+    Those of a pool do not, and are known by having been given one of the batch's rows.
+    """
+    if _handling.get() in _in_hand:
+        return True
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    values = (value for frame in frames for value in frame.f_locals.values())
+    rows = {id(value) for value in values if issubclass(type(value), Model | dict | tuple)}
+    return any(id(item) in rows for batch in _in_hand.copy() for item in batch.page.items)

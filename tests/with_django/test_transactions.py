@@ -90,9 +90,9 @@ def test_a_handler_cannot_end_or_leave_the_transaction(run):
 
     def on_a_thread(order):
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(pay, order).result()
+            pool.submit(write, order).result()
 
-    def write():
+    def write(order=None):
         with closing(connections["default"]):
             Order.objects.filter(cents=Customer.objects.count()).update(cents=0)
 
@@ -101,7 +101,7 @@ def test_a_handler_cannot_end_or_leave_the_transaction(run):
         "would end the batch": lambda order: connection.cursor().execute("COMMIT"),
         "marked the batch's transaction": lambda order: transaction.set_rollback(True),
         "duplicate key": swallow,
-        "saved on another thread": on_a_thread,
+        "another thread than the handler's": on_a_thread,
         "made on another thread": lambda order: asyncio.run(asyncio.to_thread(write)),
     }.items():
 
