@@ -1,16 +1,19 @@
 """`.map` on each kind of source, and what becomes of a call that fails."""
 
 import asyncio
+import itertools
 import logging
 import threading
 from collections import Counter
 from contextvars import ContextVar
+from unittest.mock import Mock
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import registry
 
 from fanfold import Items, Permanent, Range, Retry, RetryAfter, Rows, UsageError, status, testing
+from fanfold_shared.store.work import saved_results as result_store
 from tests.calls.service import OpaqueService, Service, done, save, saved_results, until
 from tests.pipeline import bank
 from tests.pipeline.bank import holdings
@@ -190,6 +193,30 @@ def test_only_a_row_that_changed_is_called_again(app, source):
     assert app.run(job, threads=1).state == "succeeded"
     assert bank.touches(app.engine()) == {1: 58, 101: 1}
     assert calls == Counter([*ids(60), 30])
+
+
+@on_sqlite
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_changed_rows_old_result_does_not_hide_its_new_one(app, monkeypatch, step):
+    """Saved results are read back in no particular order."""
+    read, numbers = result_store.read, itertools.count(2**30, step)
+    monkeypatch.setattr(result_store, "secrets", Mock(randbits=lambda _: next(numbers)))
+    monkeypatch.setattr(result_store, "read", lambda *where: sorted(read(*where)))
+    bank.fill(app.engine(), 12)
+    calls = Counter()
+
+    def call(row, ctx):
+        calls[row.id] += 1
+        return row.touched
+
+    @app.job(over=Rows(holdings).map(call))
+    def job(batch, ctx):
+        if any(row.id == 5 for row, _ in batch):
+            ctx.update(holdings, {"id": 12, "touched": 100})
+        ctx.add("sum", sum(result for _, result in batch))
+
+    assert testing.run(job, databases=app.engine()).counters["sum"] == 100
+    assert calls == Counter([*ids(12), 12])
 
 
 @on_sqlite

@@ -26,15 +26,19 @@ class Shelf:
         self._ends = [upto]  # two while it is unknown whether it was divided
         self._chunks: _Chunks = {}
         self._saved: dict[str, Result] = {}
+        self._serial = 0  # of the newest chunk
 
     def load(self) -> None:
-        for number, text in saved_results.read(self._store, self._run_id, self._ends[0]):
+        """Oldest first, since a row that has changed has a result in more than one chunk."""
+        stored = saved_results.read(self._store, self._run_id, self._ends[0])
+        for (serial, lines), number in sorted((json.loads(text), n) for n, text in stored):
             chunk = {
                 place: Result(fingerprint, len(value), value)
-                for place, fingerprint, value in json.loads(text)
+                for place, fingerprint, value in lines
             }
             self._chunks[number] = list(chunk)
             self.unclaimed |= chunk
+            self._serial = serial
         self._saved = dict(self.unclaimed)
 
     def take(self, place: str, fingerprint: str) -> Result | None:
@@ -71,7 +75,9 @@ class Shelf:
         written: _Chunks = {}
         for chunk in _in_chunks(results):
             lines = [[place, each.fingerprint, each.text] for place, each in chunk.items()]
-            number = saved_results.add(change.connection, self._run_id, upto, json.dumps(lines))
+            self._serial += 1
+            text = json.dumps([self._serial, lines])
+            number = saved_results.add(change.connection, self._run_id, upto, text)
             written[number] = list(chunk)
         return written
 
