@@ -33,8 +33,7 @@ class Shelf:
         stored = saved_results.read(self._store, self._run_id, self._ends[0])
         for (serial, lines), number in sorted((json.loads(text), n) for n, text in stored):
             chunk = {
-                place: Result(fingerprint, len(value), value)
-                for place, fingerprint, value in lines
+                place: Result(fingerprint, len(value), value) for place, fingerprint, value in lines
             }
             self._chunks[number] = list(chunk)
             self.unclaimed |= chunk
