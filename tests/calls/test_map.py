@@ -338,6 +338,23 @@ def test_a_call_that_asks_for_the_database_fails_the_run_with_the_cure(app):
     assert "write it in the handler" in app.run(job).error
 
 
+@on_sqlite
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_call_that_changes_its_object_fails_the_run_with_the_cure(app, is_refused):
+    bank.fill(app.engine(), 1)
+    sent = []
+
+    def call(holding, ctx):
+        holding.touched += 1
+        sent.append(holding.touched)
+        if is_refused and len(sent) == 1:
+            raise RetryAfter(0)
+
+    job = app.job(name="job", over=Rows(Holding).map(call))(lambda batch, ctx: None)
+    assert "set it in the handler" in app.run(job).error
+    assert sent == [1]
+
+
 def generator(item, ctx):
     yield item
 

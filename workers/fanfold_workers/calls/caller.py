@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import count
+from typing import Any
 
 from fanfold_shared.model.error_text import summary_of
 from fanfold_shared.model.errors import Postponed, UsageError
@@ -25,6 +26,14 @@ LONGEST_WAIT_SECONDS = 2.0  # a longer rest or backoff is spent without a thread
 # After so many failures in a row it may be an outage, which only the tables can tell. So failures
 # go there at once, and each shard makes one call at a time.
 _DOUBTFUL_FAILURES = 10
+_CHANGED_OBJECT = (
+    "The function given to map() changed its ORM object, which is a copy that is never saved. "
+    "Return the new value, and set it in the handler."
+)
+
+
+def _is_changed_object(item: Any) -> bool:
+    return hasattr(type(item), "_sa_class_manager") and item._sa_instance_state.modified
 
 
 class Caller:
@@ -148,11 +157,17 @@ class Caller:
         try:
             assert page.call
             function, is_async, _ = page.call
-            if is_async:
-                value = await function(page.items[number], ctx)
-            else:
-                self.meter.most = min(self.meter.most, running.MOST_THREADS)
-                value = await running.on_thread(function, (page.items[number], ctx), self._clean_up)
+            item = page.items[number]
+            was_changed = _is_changed_object(item)  # as by a listener, when it was loaded
+            try:
+                if is_async:
+                    value = await function(item, ctx)
+                else:
+                    self.meter.most = min(self.meter.most, running.MOST_THREADS)
+                    value = await running.on_thread(function, (item, ctx), self._clean_up)
+            finally:
+                if not was_changed and _is_changed_object(item):
+                    raise UsageError(_CHANGED_OBJECT)
             result = Result.of(value, fingerprint)
         except RetryAfter as error:
             self._after_refusal(call, error.seconds * self._job.rests_as_asked)
