@@ -125,13 +125,15 @@ class Comparison:
                 (FROM {each.source} SEMI JOIN unsettled ON hash({", ".join(key)}) = slot)"""
             )
         self._run("RESET disabled_optimizers")
+        # By the whole line, since a file that keeps its name may bring a key's next line instead.
+        line = _listed(self._canonical([*plan.key, *plan.compared]))
+        numbered = f"SELECT *, {line} AS line, row_number() OVER (PARTITION BY {line}) AS nth"
         for side in (0, 1):
-            fields = plan.key if plan.grouped[side] else [*plan.key, *plan.compared]
-            ours, theirs = (", ".join(self._canonical(fields, it)) for it in ("c.", "l."))
             self._run(
-                f"""INSERT INTO loose SELECT c.* FROM carried c ANTI JOIN
-                (FROM loose WHERE side = {side} AND {is_reread[side]}) l ON [{ours}] = [{theirs}]
-                WHERE c.side = {side}"""
+                f"""INSERT INTO loose SELECT side, since, {self._all}
+                FROM ({numbered} FROM carried WHERE side = {side}) ANTI JOIN
+                ({numbered} FROM loose WHERE side = {side} AND {is_reread[side]})
+                USING (line, nth)"""
             )
 
     def judge(self, now: float, first_seen: Path, explained: Path, is_late: bool) -> None:
@@ -172,8 +174,7 @@ class Comparison:
                         CASE WHEN kind = 'different' THEN to_json(differing) ELSE '[]' END,
                         CASE WHEN coalesce(l.sums, r.sums) IS NOT NULL THEN
                             concat(',', coalesce(l.sums, 'null'), ',', coalesce(r.sums, 'null'))
-                        END, ']') AS content,
-                    CASE WHEN {plan.carry_seconds} > 0 THEN coalesce(l.whole, r.whole) END AS whole
+                        END, ']') AS content
                 FROM ({self._by_key(0)}) l FULL JOIN ({self._by_key(1)}) r ON l.key = r.key
             ), aged AS (
                 SELECT paired.* REPLACE (least(since, seen.c1::DOUBLE, {now!r}) AS since)
@@ -201,14 +202,23 @@ class Comparison:
             total = f"sum({figure(name)}::{EXACT_TYPE})::VARCHAR"
             decimals = f"max(length(split_part({figure(name)}, '.', 2)))"
             total = f"rtrim(left({total}, instr({total}, '.') + {decimals}), '.')"
-            total += f" || coalesce(' ' || min({unit(name)}), '')"
-            merged.append(total if is_summed else f"min({name})")
             varying = [unit(name)] if is_summed else self._canonical([field])
             if is_summed and plan.currency:
                 varying.append(self._currency)
             mixed.append(f"min({_listed(varying)}) <> max({_listed(varying)})")
+            # Lines that disagree show it, or their difference would be two equal values.
+            if is_summed:
+                units = _extremes(f"coalesce({', '.join(varying)})")
+                merged.append(
+                    f"{total} || coalesce(' ' || "
+                    f"CASE WHEN {mixed[-1]} THEN {units} ELSE min({unit(name)}) END, '')"
+                )
+            elif plan.grouped[side] and field in plan.compared:
+                merged.append(f"CASE WHEN {mixed[-1]} THEN {_extremes(name)} ELSE min({name}) END")
+            else:
+                merged.append(f"min({name})")
         is_grouped = plan.grouped[side]
-        return f"""SELECT *, to_json([{self._all}])::VARCHAR AS whole,
+        return f"""SELECT *,
             CASE WHEN n > 1 AND {is_grouped} THEN to_json({row})::VARCHAR END AS sums,
             CASE WHEN n > 1 AND NOT {is_grouped} THEN prints::VARCHAR ELSE {judged} END AS print
         FROM (
@@ -243,17 +253,26 @@ class Comparison:
         return self._engine.stream(query, _ROWS_A_FETCH)
 
     def unmatched(self) -> Iterator[list[tuple[Any, ...]]]:
-        """What the next run takes over, each as JSON of its side, time, identity and fields."""
+        """What the next run takes over, each as JSON of its side, time, identity and fields.
+
+        A grouped key's lines go one by one, since their sum would hide that they disagree.
+        """
         return self._engine.stream(
-            """SELECT concat('[', (kind = 'only_right')::INTEGER, ',', since, ',"', identity, '",',
-                whole, ']')
-            FROM found WHERE prefix(kind, 'only') AND whole IS NOT NULL""",
+            f"""SELECT concat('[', side, ',', lone.since, ',"', identity, '",',
+                to_json([{self._all}])::VARCHAR, ']')
+            FROM keyed JOIN (SELECT key, since, identity FROM found WHERE prefix(kind, 'only')) lone
+            USING (key)""",
             _ROWS_A_FETCH,
         )
 
 
 def _listed(items: Sequence[str]) -> str:
     return f"[{', '.join(items)}]::VARCHAR[]"
+
+
+def _extremes(value: str) -> str:
+    """The least and the greatest of a group, as in EUR/USD."""
+    return " || '/' || ".join(f"coalesce({it}([{value}])[1], 'NULL')" for it in ("min", "max"))
 
 
 def digest_of(row: Sequence[str]) -> str:

@@ -141,3 +141,25 @@ def test_a_quiet_day_is_accepted_only_when_asked(tmp_path):
     assert "has no rows" in str(CliRunner().invoke(cli, words).exception)
     accepted = CliRunner().invoke(cli, [*words, "--allow-empty"])
     assert (accepted.exit_code, "Nothing was compared" in accepted.output) == (0, True)
+
+
+@pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.parametrize(
+    ("monday", "tuesday", "banked", "shown"),
+    [
+        ("A,60,EUR A,40,USD", "", "A,100,EUR", ["100 EUR/USD", "EUR/USD"]),
+        ("A,60,EUR", "A,40,EUR", "A,40,EUR", ["100", "EUR"]),
+        ("A,60,EUR", "A,40,EUR", "A,100,EUR", None),
+        ("A,30,EUR A,30,EUR", "A,30,EUR A,30,EUR A,40,EUR", "A,100,EUR", None),
+    ],
+)
+def test_each_line_of_a_grouped_key_is_carried(app, tmp_path, monday, tuesday, banked, shown):
+    left, right = CsvFile(tmp_path / "ledger", grouped=True), CsvFile(tmp_path / "bank")
+    job = reconcile(app, "lines", left=left, right=right, key="ref", carry_forward=3600)
+    for day in ((monday, ""), (tuesday, banked)):
+        for side, rows in zip((left, right), day, strict=True):
+            side.path.write_text("\n".join(["ref,amount,currency", *rows.split(), "B,1,EUR"]))
+        run = app.run(job, threads=1)
+    assert differences.summary(app.store, run.id).verdict == ("different" if shown else "equal")
+    found = differences.page(app.store, run.id).items
+    assert [list(each.left_sum.values()) for each in found] == ([shown] if shown else [])
