@@ -7,6 +7,7 @@ import os
 import shutil
 import zipfile
 import zlib
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import IO
@@ -15,6 +16,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fanfold.files.engine import Engine
 from fanfold.files.kinds import File, NotReady
+from fanfold.files.workbook_errors import errors_in, with_errors
 from fanfold_shared.model.errors import UsageError, unknown
 
 Version = tuple[float, ...]
@@ -129,8 +131,10 @@ def _sheet_as_csv(path: Path, label: str, file: File, engine: Engine) -> Path:
         if file.sheet is None and len(names) > 1:
             names = [name for name in names if _sheet(book, name).height]
         sheet = _sheet(book, _the_one(names, file.sheet, "sheet", "sheet", label))
+        rows: Iterable[Iterable[object]] = sheet.iter_rows() if sheet.height else ()
+        if _start(path) != _OLD_EXCEL and (errors := errors_in(path, sheet.name)):
+            rows = with_errors(rows, sheet.start[1] if sheet.start else 0, errors)
         with (saved := engine.new_path()).open("w", encoding="utf-8", newline="") as copy:
-            rows = sheet.iter_rows() if sheet.height else ()
             writer = csv.writer(copy, delimiter=file.delimiter or ",")
             writer.writerows([_cell_as_text(cell, file) for cell in row] for row in rows)
     return saved

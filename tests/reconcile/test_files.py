@@ -157,6 +157,27 @@ def test_a_quote_inside_a_cell_keeps_its_spaces_in_a_ragged_file(read):
     assert read(STATEMENT + '"5"" ,x" ,2024-03-01\n', skip_footer=0)[2][0] == '5" ,x'
 
 
+@pytest.mark.parametrize(
+    ("last", "shown"),
+    [
+        (["A3", "2024-03-01", "#N/A"], "#N/A"),
+        (["A3", "2024-03-01", "=1+1"], "#UNCALCULATED"),
+        (["=A1", "=A1", "=A1"], "#UNCALCULATED"),
+        (["#REF!"] * 3, "#REF!"),
+    ],
+)
+def test_a_workbook_cell_with_no_value_is_not_empty(read, tmp_path, last, shown):
+    book = openpyxl.Workbook()
+    for row in ([], ["ref", "day", "amount", "note"], [*ROWS[0], "#N/A"], ROWS[1]):
+        book.active.append([None, *row])
+    book.save(tmp_path / "statement[1].csv")
+    assert read(None) == ROWS
+    book.active.append([None, *last])
+    book.save(tmp_path / "statement[1].csv")
+    with pytest.raises(UsageError, match=f"Line 5 .*{shown}"):
+        read(None)
+
+
 def test_workbooks_archives_and_parquet_read_the_same(read, tmp_path):
     path = tmp_path / "statement[1].csv"
     book = openpyxl.Workbook()
