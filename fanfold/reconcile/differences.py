@@ -146,7 +146,8 @@ def _remarks(plan: Plan) -> Iterator[str]:
             if folded(field.column(place).name) != folded(field.name):
                 yield f"On the {side}, {field.name} is {field.column(place).name}"
         if plan.grouped[place]:
-            yield f"On the {side}, the rows of one key are added up"
+            summed = ", ".join(field.name for field in plan.amounts)
+            yield f"On the {side}, the rows of one key are added up in {summed}"
     for field in plan.compared:
         holds = [field.column(place).holds for place in (0, 1)]
         if field.type == "date" and ("timestamp" in holds or sum(field.has_only_days) == 1):

@@ -160,6 +160,8 @@ def test_each_line_of_a_grouped_key_is_carried(app, tmp_path, monday, tuesday, b
         for side, rows in zip((left, right), day, strict=True):
             side.path.write_text("\n".join(["ref,amount,currency", *rows.split(), "B,1,EUR"]))
         run = app.run(job, threads=1)
-    assert differences.summary(app.store, run.id).verdict == ("different" if shown else "equal")
+    summary = differences.summary(app.store, run.id)
+    assert summary.verdict == ("different" if shown else "equal")
+    assert "added up in amount" in summary.model_dump_json()
     found = differences.page(app.store, run.id).items
     assert [list(each.left_sum.values()) for each in found] == ([shown] if shown else [])
