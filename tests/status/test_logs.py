@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import sqlalchemy as sa
 
 from fanfold import Permanent, Range, Retry
 from fanfold.status.logs import lines
@@ -162,9 +163,29 @@ def test_secrets_never_reach_the_table(app, monkeypatch):
 
     run = app.run(leaky)
     with app.engine().connect() as connection:
-        stored = str(connection.exec_driver_sql("SELECT content FROM fanfold_logs").all())
+        stored = str(connection.exec_driver_sql("SELECT content FROM fanfold_logs").scalars().all())
     assert "sk_l" not in stored and "4111-card" not in stored
     assert "no such table" in kept(app, run)[2].message
+
+
+@on_sqlite
+def test_an_error_is_stored_without_its_secrets(app, monkeypatch):
+    monkeypatch.setenv("STRIPE_KEY", key := "sk_live_0123456789")
+
+    class InvalidToken(Permanent):
+        pass
+
+    @app.job(over=Range(0, 1))
+    def charge(batch, ctx):
+        raise InvalidToken(f"401 for https://pay.test/v1?api_key={key[::-1]} with {key}")
+
+    run = app.run(charge)
+    assert "InvalidToken: 401 for https://pay.test/v1?api_key=*** with ***" in run.error
+    with app.engine().connect() as connection:
+        (tables := sa.MetaData()).reflect(connection)
+        rows = [row for each in tables.tables.values() for row in connection.execute(each.select())]
+    stored = str([tuple(row) for row in rows])  # a Row's own repr cuts long values
+    assert "Traceback" in stored and key not in stored and key[::-1] not in stored
 
 
 @pytest.mark.parametrize(
@@ -178,6 +199,13 @@ def test_secrets_never_reach_the_table(app, monkeypatch):
         ("X-Api-Key=abc, Password = abc", "X-Api-Key=***, Password = ***"),
         ("-----BEGIN RSA PRIVATE KEY-----\nMIIE\n", "-----BEGIN RSA PRIVATE KEY-----***"),
         ("used 120 tokens: key=7, token expired", "used 120 tokens: key=7, token expired"),
+        ('"{\\"password\\": \\"a b\\", \\"n\\": 1}"', '"{\\"password\\": ***, \\"n\\": 1}"'),
+        ("Cookie: theme=dark; sessionid=abc sent", "Cookie: *** sent"),
+        ("[(b'x-api-key', b'abc'), ('n', '1')]", "[(b'x-api-key', ***), ('n', '1')]"),
+        ("{'token': ['a', 'b'], 'n': 1}", "{'token': ***, 'n': 1}"),
+        ("dump --db-password abc --all", "dump --db-password *** --all"),
+        ("<wsse:Password>a b</wsse:Password>", "<wsse:Password>***</wsse:Password>"),
+        ("SECRET_KEY_BASE=abc, password => abc", "SECRET_KEY_BASE=***, password => ***"),
         ("it is open-sesame", "it is ***"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Errors as text for logs, alerts and the tables, with no password in it."""
+"""Errors as text for logs, alerts and the tables, with no secret in it."""
 
 import re
 import traceback
@@ -8,10 +8,8 @@ from sqlalchemy import exc
 
 from fanfold_shared.model import limits
 from fanfold_shared.model.errors import FanfoldError
+from fanfold_shared.model.hiding import Secrets, hide_in_urls
 
-_IN_URL = r"(://[^\s:/]{0,256}:)[^\s/]{1,512}(?=@)"
-_IN_QUERY = r"([?&](?:(?:ssl)?password|passwd|pwd)=)[^\s&'\"]+"
-_PASSWORD = re.compile(f"{_IN_URL}|{_IN_QUERY}", re.IGNORECASE)
 _ROW_VALUES = re.compile(r"^\[parameters: .*\n?", re.MULTILINE)  # as SQLAlchemy appends them
 
 
@@ -20,18 +18,20 @@ def without_passwords(value: Any) -> Any:
         return {key: without_passwords(each) for key, each in value.items()}
     if isinstance(value, list):
         return [without_passwords(each) for each in value]
-    return _PASSWORD.sub(r"\1\2***", value) if isinstance(value, str) else value
+    return hide_in_urls(value) if isinstance(value, str) else value
 
 
 def summary_of(error: BaseException) -> str:
     """For logs and alerts, so without the statement and values that SQLAlchemy appends."""
     text = traceback.format_exception_only(error)[0].partition("\n[SQL:")[0]
-    return limits.storable(without_passwords(text.strip()), limits.LABEL_CHARACTERS)
+    kind, colon, said = text.strip().partition(": ")  # `InvalidToken: ` names no secret
+    secrets = Secrets()
+    return limits.storable(secrets.hide(kind) + colon + secrets.hide(said), limits.LABEL_CHARACTERS)
 
 
 def report_of(error: BaseException) -> str:
     """The summary, a blank line, and the traceback."""
-    trace = without_passwords("".join(traceback.format_exception(error)))
+    trace = Secrets().hide("".join(traceback.format_exception(error)))
     return limits.storable(f"{summary_of(error)}\n\n{trace}", limits.ERROR_CHARACTERS)
 
 

@@ -4,24 +4,36 @@ import os
 import re
 from collections.abc import Iterable
 
-from fanfold_shared.model.error_text import without_passwords
-
 HIDDEN = "***"
 _WORDS = (
     *("password", "passwd", "passphrase", "pwd", "secret", "token", "credential", "signature"),
     *("authorization", "cookie", "webhook", "apikey", "accesskey", "privatekey"),
+    *("password_hash", "secret_key_base"),
     *(f"{kind}{dash}key" for kind in ("api", "access", "private", "secret") for dash in "_-"),
 )
 _NAME = f"(?:{'|'.join(_WORDS)})"
 _SECRET_NAME = re.compile(rf"{_NAME}(?![a-z])|credentials", re.IGNORECASE)
-_VALUE = r"""b?"(?:\\.|[^"\\\n])*"|b?'(?:\\.|[^'\\\n])*'|(?:basic |bearer |token )?[^\s,&;]+"""
-_NAMED_VALUE = re.compile(
-    rf"""((?:{_NAME}|credentials|[?&](?:key|sig))["']?[ \t]*[=:][ \t]*|\bbearer )(?:{_VALUE})""",
-    re.IGNORECASE,
+_QUOTED = r"""b?"(?:\\.|[^"\\\n])*"|b?'(?:\\.|[^'\\\n])*'|\\"[^\n]*?\\" """.strip()
+_VALUE = rf"{_QUOTED}|\[[^\[\]\n]*\]|(?:basic |bearer |digest |token )?[^\s,&;]+"
+# Each is what leads up to a secret, and then the secret.
+_FORMS = (
+    (r"\bcookie:[ \t]*", r"[^\s=;]+=[^\s;]*(?:; ?[^\s=;]+=[^\s;]*)*"),
+    (rf"""(?:{_NAME}|credentials|[?&](?:key|sig))(?:\\?["'])?[ \t]*(?:=>|[=:])[ \t]*""", _VALUE),
+    (rf"\bbearer |--(?:[a-z]+-)?{_NAME} ", _VALUE),
+    (rf"""\(b?["'][\w-]*{_NAME}["'], """, rf"(?:{_QUOTED})(?=\))"),  # a pair in a list of headers
+    (rf"<[\w:]*{_NAME}>", r"[^<]+(?=</)"),
 )
+_NAMED_VALUE = re.compile("|".join(f"({lead})(?:{value})" for lead, value in _FORMS), re.IGNORECASE)
+_IN_URL = r"(://[^\s:/]{0,256}:)[^\s/]{1,512}(?=@)"
+_IN_QUERY = r"([?&](?:(?:ssl)?password|passwd|pwd)=)[^\s&'\"]+"
+_PASSWORD = re.compile(f"{_IN_URL}|{_IN_QUERY}", re.IGNORECASE)
 _PRIVATE_KEY = re.compile(r"(-----BEGIN [A-Z ]*PRIVATE KEY-----)(?:(?!-----END).)*", re.DOTALL)
 _SIGNS = (*_WORDS, "://", "key=", "sig=", "bearer ", "private key")
 _SHORTEST = 8  # a shorter value, such as "true" or "test", would be found in ordinary text
+
+
+def hide_in_urls(text: str) -> str:
+    return _PASSWORD.sub(rf"\1\2{HIDDEN}", text)
 
 
 def is_secret_name(name: str) -> bool:
@@ -31,7 +43,7 @@ def is_secret_name(name: str) -> bool:
 class Secrets:
     """These values, those of the environment's secret variables, and what is named a secret."""
 
-    def __init__(self, known: Iterable[str | None]) -> None:
+    def __init__(self, known: Iterable[str | None] = ()) -> None:
         of_environment = (
             value
             for name, value in os.environ.items()
@@ -50,5 +62,5 @@ class Secrets:
             return text
         for value in self._values:
             text = text.replace(value, HIDDEN)
-        text = _PRIVATE_KEY.sub(rf"\1{HIDDEN}", without_passwords(text))
-        return _NAMED_VALUE.sub(rf"\1{HIDDEN}", text)
+        text = _PRIVATE_KEY.sub(rf"\1{HIDDEN}", hide_in_urls(text))
+        return _NAMED_VALUE.sub(lambda found: "".join(found.groups("")) + HIDDEN, text)
