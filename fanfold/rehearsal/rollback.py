@@ -19,6 +19,7 @@ from sqlalchemy import Connection, Engine, event
 from fanfold_shared.model.errors import UsageError
 from fanfold_workers.sql import statements
 from fanfold_workers.sql.connection import BatchConnection
+from fanfold_workers.sql.effects import Effects
 
 Release = Callable[[], None]  # rolls back, and leaves the connection fit for other work
 
@@ -29,6 +30,8 @@ _POSTGRES_TRAP = (
 )
 _is_rehearsing = ContextVar("fanfold_is_rehearsing", default=False)
 _on_every_thread = threading.Event()
+_is_looking_up = ContextVar("fanfold_is_looking_up", default=False)
+_WRITING = {"insert", "update", "delete", "merge", "truncate", "call", "setval"}
 
 
 def forbid_commit(connection: BatchConnection) -> Release:
@@ -98,6 +101,7 @@ def _on_sqlite(driver: Any) -> Release:
 def refusing_other_writes() -> Iterator[None]:
     """On every engine, for the code that this thread calls, and for its tasks."""
     _listen()
+    _effects.cache_clear()  # a function may have changed since the last dry run
     token = _is_rehearsing.set(True)
     try:
         yield
@@ -127,6 +131,26 @@ def _listen() -> None:
             dialect, url = connection.dialect.name, connection.engine.url
             if not (dialect == "sqlite" and url.database in (None, "", ":memory:")):
                 refuse_write(sql, dialect)
+                if _calls_a_writer(connection, sql):
+                    raise _outside(sql)
+
+
+@cache
+def _effects() -> Effects:
+    return Effects()
+
+
+def _calls_a_writer(connection: Connection, sql: str) -> bool:
+    """Whether a query calls a stored function that writes, as `SELECT pay(7)` may."""
+    query = statements.parse(sql, dialect := connection.dialect.name)
+    if dialect == "sqlite" or not (query.functions and query.is_about_rows) or _is_looking_up.get():
+        return False
+    token = _is_looking_up.set(True)  # the catalog's queries come through here too
+    try:
+        calls = query._replace(names=query.functions)
+        return bool(_WRITING & (_effects().tables_behind(calls, connection) - calls.names))
+    finally:
+        _is_looking_up.reset(token)
 
 
 def refuse_write(sql: str, dialect: str) -> None:
@@ -134,9 +158,20 @@ def refuse_write(sql: str, dialect: str) -> None:
     if not _is_refusing():
         return
     found = statements.parse(sql, dialect)
-    if found.changes or found.inserts or found.takes_whole or found.is_call:
+    if "fanfold_jobs" in found.inserts:
         raise UsageError(
-            "The job writes outside its batch's transaction, which a dry run could not roll back: "
-            f"{' '.join(sql.split()[:3])}. Write through ctx.db, pass db=ctx.db to app.trigger, or "
-            "put that write under `if not ctx.dry_run`."
+            "The job triggers one that is new to the database, and a dry run stores no job. Start "
+            "a worker with this code first, or put the trigger under `if not ctx.dry_run`."
         )
+    makes_table = dialect == "postgresql" and "into" in found.names
+    lasts = makes_table or "setval" in found.functions
+    if found.changes or found.inserts or found.takes_whole or found.is_call or lasts:
+        raise _outside(sql)
+
+
+def _outside(sql: str) -> UsageError:
+    return UsageError(
+        "The job writes outside its batch's transaction, which a dry run could not roll back: "
+        f"{' '.join(sql.split()[:3])}. Write through ctx.db, pass db=ctx.db to app.trigger, or "
+        "put that write under `if not ctx.dry_run`."
+    )

@@ -106,6 +106,36 @@ def test_writes_past_the_batchs_transaction_are_refused(app, rehearse):
     write()  # which is refused only during a dry run
 
 
+@pytest.mark.parametrize("kind", ["postgres", "mariadb"])
+def test_a_query_that_writes_on_another_engine_is_refused(app, rehearse, kind):
+    own_engine = sa.create_engine(app.engine().url, poolclass=sa.NullPool)
+
+    def send(sql):
+        with own_engine.begin() as connection:
+            connection.exec_driver_sql(sql)
+
+    def create(name, first, result):
+        start = f"CREATE FUNCTION {name}() RETURNS int"
+        body = f"BEGIN {first} RETURN {result}; END"
+        send(f"{start} LANGUAGE plpgsql AS $$ {body} $$" if is_postgres else f"{start} {body}")
+
+    is_postgres = kind == "postgres"
+    create("pay", f"{WRITE};", "1")
+    create("pay_all", "", "pay()")
+    create("fee", "", "1")
+    writes = ["SELECT pay()", "SELECT pay_all()"]
+    writes += ["SELECT 1 AS n INTO copied", "SELECT setval('ledger_id_seq', 1)"] * is_postgres
+    for sql in writes:
+        assert "outside its batch's" in rehearse(lambda ctx, sql=sql: send(sql)).error
+    assert not rehearse(lambda ctx: send("SELECT fee(), count(*) FROM ledger")).has_failed
+
+
+@pytest.mark.parametrize("kind", ["postgres"])
+def test_a_trigger_of_a_job_that_is_not_stored_says_so(app, rehearse):
+    other = app.job(name="other")(lambda ctx: None)
+    assert "new to the database" in rehearse(lambda ctx: app.trigger(other, db=ctx.db)).error
+
+
 @pytest.mark.parametrize("kind", ["sqlite"])
 def test_no_listener_hears_of_a_commit(database_url, make_app):
     sessions, heard = sessionmaker(), []
