@@ -5,7 +5,7 @@ import sqlalchemy as sa
 from playwright.sync_api import expect
 from pydantic import BaseModel
 
-from fanfold import Permanent, Range, Rows, status
+from fanfold import Cron, Permanent, Range, Rows, status
 from tests.rehearsal.conftest import accounts, fill
 
 log = logging.getLogger("shop")
@@ -84,3 +84,13 @@ def test_the_api_rehearses_once_for_a_key_and_pages_through_logs(small_app, open
     assert sorted(int(line["message"]) for line in head["items"] + rest["items"]) == [*range(30)]
     assert (rest["next"], rest["total"]) == (None, 30)
     assert client.get("/api/runs/999/logs").status_code == 404
+
+
+def test_lines_are_timed_in_the_zone_of_the_runs_story(small_app, open_dashboard):
+    @small_app.job(schedule=Cron("0 2 * * *", tz="Asia/Tokyo"))
+    def nightly(ctx):
+        log.info("paid")
+
+    client, run = open_dashboard(small_app), small_app.run(nightly)
+    for path in (f"/runs/{run.id}", f"/runs/{run.id}/logs"):
+        assert "JST</time> <b>INFO" in client.get(path).text
