@@ -41,11 +41,13 @@ from fanfold_shared.model import lanes
 from fanfold_shared.model.error_text import in_words
 from fanfold_shared.model.errors import UsageError
 from fanfold_shared.store import migrate as migrations
+from fanfold_shared.store import registry
 from fanfold_shared.store.core import Store
 from fanfold_shared.store.work import control
 
 commands = typer.Typer()
 INTERRUPTED = 130
+_EXTRA = "This is an extra run, which makes up for no missed slot. To run a slot, pass --slot."
 
 RunId = Annotated[int, typer.Argument(metavar="RUN", help="The run's number.")]
 Threads = Annotated[int, typer.Option(min=1, max=MOST_THREADS, help="Threads in this process.")]
@@ -97,6 +99,8 @@ def run(
         )
     if as_json:
         raise UsageError("--json is for --dry-run. For a run, use `fanfold status RUN --json`.")
+    if not (slot or rerun) and loaded.get_job(job).options.schedule:
+        errors.print(_EXTRA)
     _run_in_process(
         loaded, app, job, lambda watch: loaded.run(job, params, **asked | {"watch": watch}), limit
     )
@@ -130,6 +134,8 @@ def trigger(
         limit=limit,
         note=note,
     )
+    if not (slot or started.notice) and registry.settings_of(loaded.job_row(job)).schedule:
+        errors.print(_EXTRA)
     warn_of_missing_roles(loaded.store, started)
     if wait:
         _follow(loaded.store, started)

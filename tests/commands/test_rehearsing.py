@@ -45,3 +45,16 @@ def test_logs_follow_a_run_to_its_end_as_plain_text(alone):
     assert second == "    at amqp://me:***@mq/"
     assert json.loads(alone.run("logs", 1, "--json").output)["batch"] == "committed"
     assert alone.run("logs", 2).returncode == 2
+
+
+def test_a_run_with_no_slot_says_that_it_is_an_extra_one(make_fleet, tmp_path):
+    (tmp_path / "nightly.py").write_text(
+        "from fanfold import App, Cron\n"
+        "app = App()\n"
+        "app.job(name='pay', schedule=Cron('0 2 * * *', tz='UTC'))(lambda ctx: None)\n"
+    )
+    alone = make_fleet(app="nightly:app")
+    assert "an extra run" in alone.run("run", "pay").log
+    assert "an extra run" in alone.run("trigger", "pay").log
+    for_a_slot = alone.run("trigger", "pay", "--slot", "2020-01-31")
+    assert for_a_slot.returncode == 0 and "extra" not in for_a_slot.log
