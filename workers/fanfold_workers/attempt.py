@@ -361,9 +361,9 @@ class Attempt:
         with self._leaving_handler:
             if self.stage in ("reading", "handling") and not self._gave_way:
                 self._is_last_batch, self._gave_way = True, why
-                self.transaction.revoke()
-                if self.batch:
+                if self.batch:  # first, or a loop that the rollback frees would run on
                     self.batch.abandon()
+                self.transaction.revoke()
 
     def beyond_cutting_for(self) -> float:
         """For how long only a rollback could have ended it early. 0 if that would not be right."""
