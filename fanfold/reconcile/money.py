@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from fanfold.files import guessing
+from fanfold.files.currencies import CURRENCIES, UNIT
 from fanfold.files.guessing import folded, names_money
 from fanfold.reconcile.columns import Columns, Reader
 from fanfold.reconcile.plan import Column, Field
@@ -24,6 +25,40 @@ def currency_of(side: Columns, asked: str | None) -> str | None:
         it for it in side.names() if guessing.names_currency(it) and holds_codes(side.find(it))
     )
     return min(named, key=lambda name: "_" in folded(name), default=None)
+
+
+def refuse_other_currencies(
+    fields: list[Field], readers: Sequence[Reader], ignored: set[str]
+) -> None:
+    """A name such as `Amount (USD)` gives a currency, which no comparison of cells would see."""
+    currency = next((it for it in fields if it.is_currency), None)
+    for field in (it for it in fields if it.is_amount):
+        names = [field.column(side).name for side in (0, 1)]
+        for side, other in ((0, 1), (1, 0)):
+            ours, theirs = _in_name(names[side]), [_in_name(names[other])]
+            holder, cure = names[other], "Pair amounts of one currency."
+            column = currency and currency.is_context and currency.columns[other]
+            if column and column.holds != "integer" and not theirs[0]:
+                if folded(column.name) in ignored:
+                    continue
+                theirs = [_codes(cell.upper()) for cell in set(readers[other].sample(column))]
+                holder = column.name
+                cure = f"Filter by it, or leave it out with --ignore {holder!r} (ignore=)."
+            if ours and (wrong := [it for it in theirs if it and it.isdisjoint(ours)]):
+                raise UsageError(
+                    f"{names[side]!r} of {readers[side].label} is in another currency than "
+                    f"{holder!r} of {readers[other].label}, which has {min(wrong[0])}. {cure}"
+                )
+
+
+def _in_name(name: str) -> set[str]:
+    # In lower case only a last word counts, as in `amount_usd`, and not as in `top_up`.
+    *words, last = name.split("_")
+    return _codes(" ".join([*words, last.upper() if words else last]))
+
+
+def _codes(text: str) -> set[str]:
+    return {code for unit in re.findall(UNIT, text) for code in CURRENCIES.get(unit, [unit])}
 
 
 def refuse_lone_amounts(

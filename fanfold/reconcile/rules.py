@@ -47,6 +47,7 @@ def plan_for(options: Options, readers: Sequence[Reader]) -> Plan:
         ):
             fields.append(_field(options, name, pair, readers, is_key))
     _pair_currencies(options, fields, sides)
+    money.refuse_other_currencies(fields, readers, unjudged)
     left_out = [side.unused(fields, place) for place, side in enumerate(sides)]
     if options.compare is None:
         unasked = [[it for it in own if folded(side.our(it)) not in unjudged]

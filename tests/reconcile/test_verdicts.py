@@ -90,6 +90,19 @@ def test_the_currency_is_compared_with_the_amount_unless_it_is_ignored(compare, 
     assert compare(LEDGER, statement, ignore=name, **options).verdict == "equal"
 
 
+def test_a_currency_in_a_columns_name_must_be_the_other_sides(compare):
+    def against(left, ours, theirs, **options):
+        statement = f"ref,{theirs}\nA1,100\nA2,-25.5\n"
+        return compare(left, statement, of_right={"columns": {ours: theirs}}, **options)
+
+    assert "which has EUR" in against(LEDGER, "amount", "Amount (USD)")
+    assert against(LEDGER, "amount", "Amount (USD)", ignore="currency").verdict == "equal"
+    assert against(LEDGER, "amount", "Amount (€)").verdict == "equal"
+    in_dollars = "ref,amount_usd\nA1,100\nA2,-25.5\n"
+    assert "another currency" in against(in_dollars, "amount_usd", "Amount (EUR)")
+    assert against(in_dollars, "amount_usd", "Amount ($)").verdict == "equal"
+
+
 def test_a_number_that_starts_like_a_date_is_not_cut_down_to_one(compare):
     left = "ref,invoice,amount\n2024-01-31-001,2024-01-31 0017,5\n"
     compare(left, left.replace("0017", "0018"))
