@@ -528,7 +528,7 @@ def test_a_row_that_cannot_be_read_is_set_aside_alone(app):
     with app.engine().begin() as connection:
         connection.execute(holdings.update().filter_by(id=300).values(touched=1))
     source = Rows(sa.select(holdings.c.id, sa.type_coerce(holdings.c.touched, Picky)))
-    app.job(name="read", over=source, retry=Retry(attempts=1))(lambda batch, ctx: None)
+    app.job(name="read", over=source, retry=Retry(attempts=1))(lambda batch, ctx: list(batch))
     run = app.run("read")
     assert (run.items_done, run.items_failed) == (499, 1)
     assert [shard.label for shard in failed_shards(app, run)] == ["id=300"]

@@ -20,7 +20,9 @@ def kept(app, run):
     return lines(app.store, run.id, 0, 100_000).items
 
 
-def test_lines_are_kept_with_what_became_of_their_batch_until_retention(app):
+def test_lines_are_kept_with_what_became_of_their_batch_until_retention(app, monkeypatch):
+    monkeypatch.setattr(log, "propagate", False)  # pytest-xdist cannot report a lone surrogate
+
     @app.job(over=Range(0, 60))
     def pay(batch, ctx):
         for n in batch:
