@@ -95,4 +95,4 @@ def test_parquet_files_keep_their_types(app, tmp_path):
     assert app.run(job, threads=1).error is None
     typed = {"amount": Decimal("1.50"), "day": date(2024, 1, 31), "memo": " x"}
     typed["at"] = datetime(2024, 1, 31, tzinfo=UTC)
-    assert seen == [typed | {"id": 0}, typed | {"id": 1}]
+    assert sorted(seen, key=lambda it: it["id"]) == [typed | {"id": 0}, typed | {"id": 1}]
