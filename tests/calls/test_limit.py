@@ -63,7 +63,7 @@ def test_after_a_round(limit, a_round, calls):
         (PACED._replace(hold=0), Refusal(1, 140, 700, 16, 11_000), 207, 686, 15),
         # A burst ran out. Where each rest is made up for, it soon tries for more.
         (
-            PACED._replace(refusal=Refusal(1, 0, 900, 1, 900)),
+            PACED._replace(refusal=Refusal(1, 0, 800, 1, 800)),
             Refusal(1, 140, 700, 2, 1400),
             184,
             609,
@@ -74,7 +74,7 @@ def test_after_a_round(limit, a_round, calls):
             Refusal(1, 140, 700, 2, 1400),
             184,
             609,
-            2,
+            1,
         ),
         # It took nothing at all.
         (PACED, Refusal(1, 0, 0, 0, 0), 100, 350, 0),
@@ -103,6 +103,12 @@ def test_three_processes_find_a_limit_that_they_are_not_told(hidden):
     simulation = Simulation(hidden, seconds=30, processes=3)
     assert simulation.share_of_limit() > 0.85
     assert simulation.refusals < simulation.rows / 10
+
+
+@pytest.mark.parametrize("seconds", range(24, 36))
+def test_a_quota_that_doubles_is_found_whenever_it_does(seconds):
+    simulation = Simulation(Hidden("bucket", 300, later=2), seconds, processes=2, seed=seconds)
+    assert simulation.share_of_limit() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,14 @@ class Refusal(NamedTuple):
         """Calls a second, with the rest."""
         return self.taken / (self.worked + self.rest)
 
+    def refill_since(self, last: "Refusal") -> float | None:
+        """Calls a second that a token bucket would gain, from how much longer it lasted this time.
+
+        None if the two lasted about as long.
+        """
+        longer = self.worked - last.worked
+        return (self.taken - last.taken) / longer if abs(longer) > self.rest / 4 else None
+
 
 class Overload(NamedTuple):
     """The worst round since latency rose. The limit is cut until it falls again."""
@@ -66,6 +74,7 @@ class Limit(NamedTuple):
     hold: float = 0.0  # the seconds until it may grow again
     overload: Overload | None = None
     refusal: Refusal | None = None  # the last
+    is_rest_free: bool = False  # whether the service saves up its quota while the job rests
 
     @property
     def pace(self) -> float:
@@ -141,17 +150,26 @@ class Limit(NamedTuple):
             # That limit seldom changes, and no part of a rest can be made up for under it.
             hold = min(2 * hold, _LONGEST_HOLD_SECONDS)
             return limit._replace(calls=max(round(calls), 1), rate=math.inf, hold=hold)
-        rate = _MARGIN * seen.rate
-        if self.hold and span < seen.worked < 2 * span:  # so it may count in fixed windows
+        rate, is_rest_free = _MARGIN * seen.rate, self._finds_rest_free(seen, last)
+        after_burst = seen.taken / (seen.worked + _BURST * span)
+        if is_rest_free:  # so nothing is lost by trying for more at once
+            rate, hold = after_burst, span
+        elif self.hold and span < seen.worked < 2 * span:  # so it may count in fixed windows
             rate = min(rate, _MARGIN * seen.taken / (seen.worked + _WINDOW_SLACK * span))
         elif self.hold and not (is_quota or span / 2 < seen.worked <= span):
             # It allows bursts, or its quota has fallen. The sooner it refused, the further off.
-            rate = seen.taken / (seen.worked + _BURST * span)
-            is_rest_free = math.isclose(seen.sustained, last.sustained, rel_tol=0.02)
-            if is_rest_free or seen.worked < seen.rest / 2:
+            rate = after_burst
+            if seen.worked < seen.rest / 2:
                 hold = min(seen.worked, hold)
         hold = min(hold, _LONGEST_HOLD_SECONDS)
-        return limit._replace(calls=1.5 * rate * self.latency + 1, rate=rate, hold=hold)
+        calls = 1.5 * rate * self.latency + 1
+        return limit._replace(calls=calls, rate=rate, hold=hold, is_rest_free=is_rest_free)
+
+    def _finds_rest_free(self, seen: Refusal, last: Refusal) -> bool:
+        if (refill := seen.refill_since(last)) is None:
+            return self.is_rest_free and math.isclose(seen.sustained, last.sustained, rel_tol=0.05)
+        saved = seen.taken - refill * seen.worked
+        return math.isclose(saved, refill * seen.rest, rel_tol=0.2)
 
     def _may_count_connections(self, seen: Refusal, is_quota: bool) -> bool:
         if not (self.latency and seen.in_flight):
