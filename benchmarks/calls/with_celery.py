@@ -35,4 +35,5 @@ def send(broker_url, queue, rows):
 
 if __name__ == "__main__":
     collect_less_often()  # as Fanfold's workers do
+    work.engine()  # now, or threads that start together would each make a pool
     make_app(os.environ["BENCH_BROKER_URL"], os.environ["BENCH_QUEUE"]).worker_main(sys.argv[1:])
