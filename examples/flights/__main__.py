@@ -42,8 +42,8 @@ def main():
     print(f"{load(app.engine()):,} flights are loaded.")
     show_skew(app.engine())
     print(f"\n$ {' '.join(COMMAND)}", flush=True)
-    if status := subprocess.call([sys.executable, "-m", *COMMAND], cwd=Path(__file__).parents[2]):
-        sys.exit(status)
+    if code := subprocess.call([sys.executable, "-m", *COMMAND], cwd=Path(__file__).parents[2]):
+        sys.exit(code)
     run = app.get_run(status.runs(app.store, job="compensate", state="succeeded").items[0].id)
     show_threads(run)
     truth = compare(app.engine(), run.id)

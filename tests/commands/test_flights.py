@@ -1,7 +1,11 @@
-"""The demo's job file, fired by its schedule on a fleet of separate processes."""
+"""The demo: as a whole command, and its job fired by a schedule on a fleet of processes."""
 
+import os
 import signal
+import subprocess
+import sys
 from itertools import islice
+from pathlib import Path
 
 import psutil
 import pytest
@@ -63,3 +67,17 @@ def test_the_totals_are_exact_though_a_worker_is_killed(
     assert run.counters["dollars"] == truth.dollars
     assert ask(CLAIMS, run=run_id) > 1
     assert ask(ORIGIN, run=run_id) != "manual"
+
+
+def test_the_demo_runs_to_its_end(tmp_path):
+    settings = {"FANFOLD_DATABASE_URL": f"sqlite:///{tmp_path}/demo.db", "FANFOLD_BROKER_URL": ""}
+    demo = subprocess.run(
+        [sys.executable, "-m", "examples.flights"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert demo.returncode == 0, demo.stderr
+    assert f"One SQL query agrees: {FLIGHTS:,} flights" in demo.stdout
