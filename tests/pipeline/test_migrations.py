@@ -12,6 +12,7 @@ from alembic.migration import MigrationContext
 
 from fanfold import UsageError
 from fanfold_shared.store import migrate, reconciling
+from tests.waiting import wait_until
 
 pytestmark = pytest.mark.unmigrated
 
@@ -28,6 +29,22 @@ def test_apps_that_start_together_set_up_once(database_url, make_app):
     with ThreadPoolExecutor(3) as threads:
         found = list(threads.map(migrate.upgrade, databases))
     assert sorted(found, key=str) == [migrate.HEAD, migrate.HEAD, None]
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])  # where each revision commits by itself
+def test_a_set_up_that_is_under_way_is_waited_for(app):
+    database = app.store.database
+    migrate.upgrade(database)
+    waiting = (
+        "SELECT 1 FROM information_schema.processlist WHERE db = DATABASE() AND state = 'User lock'"
+    )
+    with ThreadPoolExecutor(1) as threads, migrate.changing_schema(database, "") as connection:
+        connection.exec_driver_sql("UPDATE fanfold_version SET version_num = '0001'")
+        connection.exec_driver_sql("COMMIT")
+        starting = threads.submit(migrate.ensure, database)
+        wait_until(lambda: starting.done() or connection.exec_driver_sql(waiting).first())
+        connection.exec_driver_sql(f"UPDATE fanfold_version SET version_num = '{migrate.HEAD}'")
+    assert starting.exception() is None
 
 
 def test_a_set_up_that_stopped_halfway_is_finished(app):

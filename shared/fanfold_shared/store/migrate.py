@@ -34,9 +34,12 @@ def ensure(database: Database) -> None:
     try:
         with database.reading() as connection:
             version = version_of(connection)
+        is_in_doubt = version in KNOWN[:-1]  # MySQL commits each revision by itself
     except exc.DBAPIError as error:
         if not is_transient(error):
             raise
+        is_in_doubt = True
+    if is_in_doubt:
         with changing_schema(database, _CURE) as connection:  # another process may be at it
             version = version_of(connection)
     if version in KNOWN[:-1] and not database.is_sqlite:
