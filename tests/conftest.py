@@ -1,5 +1,6 @@
 import compileall
 import gc
+import logging
 import os
 import tempfile
 import uuid
@@ -63,6 +64,15 @@ def no_settings_from_the_shell(monkeypatch):
     for name in list(os.environ):
         if name.startswith("FANFOLD_") and not name.startswith("FANFOLD_TEST_"):
             monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def log_levels_are_put_back():
+    """A command that is run in this process sets them for good."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, (None, "fanfold"))}
+    yield
+    for logger, level in levels.items():
+        logger.setLevel(level)
 
 
 @pytest.fixture(scope="session")

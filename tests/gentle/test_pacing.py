@@ -53,10 +53,12 @@ def test_threads_that_only_wait_for_each_other_go_and_come_back(app, database_ur
     @app.job(over=ENDLESS, batch_size=1)
     def accrue(batch, ctx):
         inside.add(batch[0])
-        if is_contended:
-            ctx.db.execute(holdings.update().values(touched=holdings.c.touched + 1))
-        sleep_in(ctx.db, 0.04)
-        inside.remove(batch[0])
+        try:
+            if is_contended:
+                ctx.db.execute(holdings.update().values(touched=holdings.c.touched + 1))
+            sleep_in(ctx.db, 0.04)
+        finally:  # a batch may be told to give way
+            inside.remove(batch[0])
 
     start_fleet(app, threads=4)
     start_fleet(app, threads=4, ticker=False, planner=False)
