@@ -166,6 +166,8 @@ def with_a_replica(options):
             wait_until(lambda: rig.read(engine, caught_up)[0][0])
             with slowed(standby), replay_lags(engine) as lags:
                 yield lags
+                # A quick job has ended long before its lag is at its worst.
+                wait_until(lambda: rig.read(engine, caught_up)[0][0], timeout=120)
 
         settings = ("no options", "gentle=False")
         compare(engine, "the replica's lag", gentle_jobs.bulk_update, beside, settings, options)
