@@ -332,6 +332,26 @@ def test_an_outage_holds_the_run_back_and_sets_no_row_aside(app, start_fleet, re
     assert service.was_paid_once_for(ids(400))
 
 
+@on_postgres
+def test_the_first_failures_of_an_outage_are_not_set_aside_before_earlier_answers(app, caplog):
+    caplog.set_level("INFO", "fanfold")
+    bank.fill(app.engine(), 3)
+
+    def first_verdict():
+        return next((line for line in caplog.messages if line.startswith("Row id=1 failed")), None)
+
+    async def before(number):
+        if number < 3 and not first_verdict():
+            await until(lambda: service.paid[3] and (number == 2 or service.tried[2] > 1))
+            raise ConnectionError("down")
+
+    service = Service(before)
+    job = app.job(over=Rows(holdings).map(service), retry=Retry(2, backoff=0), concurrency=1)(save)
+    app.run(job)
+    assert "will be tried again" in first_verdict()
+    assert service.paid[1] == 1
+
+
 @on_sqlite
 def test_a_call_that_asks_for_the_database_fails_the_run_with_the_cure(app):
     job = app.job(name="job", over=Range(0, 3).map(lambda n, ctx: ctx.db))(lambda batch, ctx: None)
