@@ -161,13 +161,16 @@ def with_a_replica(options):
         load(engine, max(SCALE // options.shrink // 2, 1))
         caught_up = sa.text("SELECT replay_lsn = pg_current_wal_lsn() FROM pg_stat_replication")
 
+        def has_caught_up():
+            return rig.read(engine, caught_up)[0][0]
+
         @contextmanager
         def beside():
-            wait_until(lambda: rig.read(engine, caught_up)[0][0])
+            wait_until(has_caught_up)
             with slowed(standby), replay_lags(engine) as lags:
                 yield lags
                 # A quick job has ended long before its lag is at its worst.
-                wait_until(lambda: rig.read(engine, caught_up)[0][0], timeout=120)
+                wait_until(has_caught_up, timeout=120)
 
         settings = ("no options", "gentle=False")
         compare(engine, "the replica's lag", gentle_jobs.bulk_update, beside, settings, options)

@@ -213,12 +213,13 @@ class CallLoop(ShardLoop):
 
     def _may_be_lost_to_outage(self, error: BaseException, attempts: int) -> bool:
         is_last = attempts >= self._job.options.retry.attempts and not isinstance(error, Permanent)
+        if not (is_last and self.claim.settings.hold_for > 0):
+            return False
+        if self._caller.suspects_outage:
+            return True
         # As an outage begins, late answers to earlier calls still break up the run of failures.
-        has_company = sum(bool(call.error and not call.result) for call in self._window.line) > 1
-        is_suspect = self._caller.suspects_outage or (
-            has_company and failure.is_from_network(error)
-        )
-        return is_last and is_suspect and self.claim.settings.hold_for > 0
+        failing = (call for call in self._window.line if call.error and not call.result)
+        return failure.is_from_network(error) and len(list(failing)) > 1
 
     def _isolate(self, culprit: Culprit, error: BaseException) -> bool:
         # A batch's own page may hold other rows than the line, which is then read again.
